@@ -1,0 +1,162 @@
+"""Sparse rows and their targets, checked once and kept on the host."""
+
+import copy
+import hashlib
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+import torch
+
+from trainer.errors import DataError
+
+MAX_WIDTH = 2**31 - 1  # Columns are stored as int32.
+
+
+class SparseRows:
+    """A CSR matrix with sorted, distinct columns in each row. The arrays may be mapped files.
+
+    [[0, 5, 0],        offsets  [0, 1, 1, 3]   int64
+     [0, 0, 0],        columns  [1, 0, 2]      int32
+     [7, 0, 8]]        values   [5, 7, 8]      float32
+
+    Kernels trust the arrays: anything from outside comes in through `from_scipy`.
+    """
+
+    def __init__(
+        self, offsets: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int
+    ) -> None:
+        self.offsets, self.columns, self.values, self.width = offsets, columns, values, width
+
+    @classmethod
+    def from_scipy(cls, matrix: Any) -> Self:
+        """Check and copy a SciPy matrix or a dense array. Repeated entries are summed."""
+        if not scipy.sparse.issparse(matrix):
+            matrix = np.asarray(matrix)
+        if matrix.ndim != 2 or matrix.dtype.kind not in "biuf" or matrix.shape[1] > MAX_WIDTH:
+            raise DataError(
+                f"expected a matrix of real numbers with at most {MAX_WIDTH:,} columns, but found "
+                f"shape {matrix.shape} and dtype {matrix.dtype}"
+            )
+        with np.errstate(over="ignore"):
+            matrix = matrix.astype(np.float32)
+        if hasattr(matrix, "check_format"):  # SciPy's conversions trust the indices.
+            try:
+                matrix.check_format(full_check=True)
+            except ValueError as error:
+                raise DataError(f"the sparse matrix is malformed: {error}") from None
+        csr = scipy.sparse.csr_array(matrix)
+        csr.sum_duplicates()
+        if len(bad := np.flatnonzero(~np.isfinite(csr.data))):
+            row = np.searchsorted(csr.indptr, bad[0], side="right") - 1
+            raise DataError(
+                f"row {row}, column {csr.indices[bad[0]]} is {csr.data[bad[0]]} in float32; "
+                "fill in or rescale that value"
+            )
+        columns = csr.indices.astype(np.int32, copy=False)
+        return cls(csr.indptr.astype(np.int64), columns, csr.data, csr.shape[1])
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        arrays = np.array(self.values), np.array(self.columns), np.array(self.offsets)
+        return scipy.sparse.csr_array(arrays, shape=(len(self), self.width))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, rows: np.ndarray) -> "SparseRows":
+        """A copy of the given rows, which must be in range and not negative."""
+        from trainer.sparse.kernels import gather_rows
+
+        return SparseRows(*gather_rows(self.offsets, self.columns, self.values, rows), self.width)
+
+
+class SparseDataset:
+    """Rows of sparse features, each with a target.
+
+    `matrix` is any SciPy sparse matrix. `targets` holds class numbers from 0, real values, or a
+    sparse 0/1 matrix of label sets; leave it out to predict. `classes` gives the label that each
+    class number stands for.
+    """
+
+    def __init__(self, matrix: Any, targets: Any = None, classes: Sequence[Any] | None = None):
+        self.features = matrix if isinstance(matrix, SparseRows) else SparseRows.from_scipy(matrix)
+        self.stored_targets = None if targets is None else _checked_targets(targets)
+        self.classes = None if classes is None else list(classes)
+        self.rows: np.ndarray | None = None  # In a subset, the stored rows that it shows.
+        if self.stored_targets is not None and len(self.stored_targets) != len(self.features):
+            raise DataError(
+                f"the matrix has {len(self.features):,} rows but there are "
+                f"{len(self.stored_targets):,} targets; give one target for each row"
+            )
+
+    def __len__(self) -> int:
+        return len(self.features if self.rows is None else self.rows)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self), self.features.width
+
+    @property
+    def targets(self) -> Any:
+        """A NumPy array, a SciPy matrix for label sets, or None."""
+        if self.stored_targets is None:
+            return None
+        targets = self.stored_targets[self.stored_rows()]
+        return targets.to_scipy() if isinstance(targets, SparseRows) else targets
+
+    def to_scipy(self) -> scipy.sparse.csr_array:
+        """A copy of the features."""
+        return self.features[self.stored_rows()].to_scipy()
+
+    def stored_rows(self) -> np.ndarray:
+        """Where each of this dataset's rows lies in `features` and `stored_targets`."""
+        return np.arange(len(self)) if self.rows is None else self.rows
+
+    def subset(self, rows: Any) -> "SparseDataset":
+        """The given rows, sharing this dataset's memory."""
+        subset = copy.copy(self)
+        subset.rows = np.ascontiguousarray(self.stored_rows()[rows])
+        return subset
+
+    def __getitem__(self, index: int) -> Any:
+        """One row as a SciPy matrix, with its target if there is one."""
+        row = range(len(self))[index]
+        rows = np.array([row if self.rows is None else self.rows[row]])
+        x = self.features[rows].to_scipy()
+        if self.stored_targets is None:
+            return x
+        y = self.stored_targets[rows]
+        return x, (y.to_scipy().toarray() if isinstance(y, SparseRows) else y)[0]
+
+    def fingerprint(self) -> str:
+        """A digest that changes with any feature, target, or the choice and order of rows."""
+        digest = hashlib.sha256(repr(self.shape).encode())
+        for part in (self.features, self.stored_targets, self.rows):
+            if isinstance(part, SparseRows):
+                for array in (part.offsets, part.columns, part.values):
+                    digest.update(np.ascontiguousarray(array).data)
+            elif part is not None:
+                digest.update(np.ascontiguousarray(part).data)
+        return digest.hexdigest()
+
+
+def _checked_targets(targets: Any) -> np.ndarray | SparseRows:
+    if isinstance(targets, SparseRows):
+        return targets
+    if scipy.sparse.issparse(targets):
+        return SparseRows.from_scipy(targets)
+    array = np.asarray(targets.cpu() if isinstance(targets, torch.Tensor) else targets)
+    if array.ndim == 0 or array.dtype.kind not in "biuf":
+        raise DataError(
+            f"targets must be an array of numbers, but found shape {array.shape} and dtype "
+            f"{array.dtype}; number the classes with numpy.unique(labels, return_inverse=True)"
+        )
+    with np.errstate(over="ignore"):
+        array = array.astype(np.float32 if array.dtype.kind == "f" else np.int64, copy=False)
+    if len(bad := np.argwhere(~np.isfinite(array))):
+        raise DataError(
+            f"the target of row {bad[0][0]} is {array[tuple(bad[0])]} in float32; "
+            "correct or drop that row"
+        )
+    return array

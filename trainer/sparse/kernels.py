@@ -1,0 +1,155 @@
+"""CPU kernels over CSR arrays. None checks bounds: callers pass arrays that have been checked."""
+
+import threading
+from typing import Any
+
+import numba
+import numpy as np
+from numba.cpython.unsafe.numbers import trailing_zeros
+from numba.extending import intrinsic
+
+from trainer.sparse import simd
+
+kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
+AHEAD = 16  # Table rows requested before they are needed; they lie scattered through memory.
+
+Array = np.ndarray
+Lanes = tuple[bool, ...]
+_u64 = np.uint64  # An unsigned index spares numba's test for counting from the end.
+_LINE = (True,) * 16
+
+
+@kernel
+def gather_rows(
+    offsets: Array, columns: Array, values: Array, rows: Array
+) -> tuple[Array, Array, Array]:
+    starts = np.empty(len(rows), np.int64)
+    new_offsets = np.zeros(len(rows) + 1, np.int64)
+    for i, row in enumerate(rows):
+        starts[i] = offsets[row]
+        new_offsets[i + 1] = new_offsets[i] + offsets[row + 1] - offsets[row]
+    new_columns = np.empty(new_offsets[-1], np.int32)
+    new_values = np.empty(new_offsets[-1], np.float32)
+    for i in range(len(rows)):
+        if (later := i + 4) < len(rows):
+            length = min(new_offsets[later + 1] - new_offsets[later], 128)
+            for at in range(starts[later], starts[later] + length + 15, 16):
+                simd.prefetch(columns, at, _LINE)
+                simd.prefetch(values, at, _LINE)
+        source, target = _u64(starts[i]), _u64(new_offsets[i])
+        for k in range(_u64(new_offsets[i + 1] - new_offsets[i])):
+            new_columns[target + k] = columns[source + k]
+            new_values[target + k] = values[source + k]
+    return new_offsets, new_columns, new_values
+
+
+@kernel
+def is_valid(offsets: Array, columns: Array, width: int) -> bool:
+    """Whether reading these rows stays inside `columns`, and inside a table of `width` rows."""
+    bad = offsets[0] != 0 or offsets[-1] != len(columns)
+    for i in range(1, len(offsets)):
+        bad |= offsets[i] < offsets[i - 1]
+    if len(columns):
+        low = high = columns[0]
+        for i in range(len(columns)):
+            low, high = min(low, columns[i]), max(high, columns[i])
+        bad |= low < 0 or high >= width
+    return not bad
+
+
+@kernel
+def multiply(
+    first: int,
+    last: int,
+    column: int,
+    lanes: Lanes,
+    offsets: Array,
+    columns: Array,
+    values: Array,
+    table: Array,
+    out: Array,
+) -> None:
+    """out = csr @ table, for rows `first` to `last` and one block of columns."""
+    width, end = table.shape[1], len(columns) - 1
+    for row in range(first, last):
+        total = simd.zeros(lanes)
+        for k in range(offsets[row], offsets[row + 1]):
+            if len(lanes) > 4:
+                simd.prefetch(table, columns[_u64(min(k + AHEAD, end))] * width + column, lanes)
+            at = columns[_u64(k)] * width + column
+            total = total + values[_u64(k)] * simd.load(table, at, lanes)
+        simd.store(out, row * width + column, total)
+
+
+@intrinsic
+def _count_bits(_: Any, word: Any) -> Any:
+    return word(word), lambda context, builder, signature, args: builder.ctpop(args[0])
+
+
+@kernel
+def _rank_columns(
+    columns: Array, bits: Array, summary: Array, before: Array
+) -> tuple[Array, Array]:
+    # A bit for each column orders them with no sort. A bit for each word of those bits lets the
+    # scan skip what the batch does not touch.
+    one, six, low = _u64(1), _u64(6), _u64(63)
+    for k in range(len(columns)):
+        word = _u64(columns[k]) >> six
+        bits[word] |= one << (_u64(columns[k]) & low)
+        summary[word >> six] |= one << (word & low)
+    distinct, count = np.empty(len(columns), np.int64), 0
+    for group in range(len(summary)):
+        words, summary[group] = summary[group], 0
+        while words:
+            word = _u64(group * 64) + _u64(trailing_zeros(words))
+            before[word], left = count, bits[word]
+            while left:
+                distinct[_u64(count)] = (word << six) + _u64(trailing_zeros(left))
+                count += 1
+                left &= left - one
+            words &= words - one
+    ranks = np.empty(len(columns), np.int32)
+    for k in range(len(columns)):
+        word, below = _u64(columns[k]) >> six, (one << (_u64(columns[k]) & low)) - one
+        ranks[k] = before[word] + np.int32(_count_bits(bits[word] & below))
+    for k in range(count):
+        bits[_u64(distinct[k]) >> six] = 0
+    return distinct[:count], ranks
+
+
+class _Scratch(threading.local):
+    arrays: tuple[Array, ...] = ()
+    width = -1
+
+
+_scratch = _Scratch()
+
+
+def rank_columns(columns: Array, width: int) -> tuple[Array, Array]:
+    """The distinct columns in order, and each entry's position among them."""
+    if _scratch.width < width:
+        words = width // 64 + 1
+        bits, summary = np.zeros(words, np.uint64), np.zeros(words // 64 + 1, np.uint64)
+        _scratch.arrays, _scratch.width = (bits, summary, np.empty(words, np.int32)), width
+    bits, summary, before = _scratch.arrays
+    return _rank_columns(columns, bits, summary[: width // 4096 + 1], before)
+
+
+@kernel
+def transpose(
+    offsets: Array, ranks: Array, values: Array, count: int
+) -> tuple[Array, Array, Array]:
+    """The CSR arrays of the transpose of a matrix with `count` columns."""
+    starts = np.zeros(count + 2, np.int32)
+    for k in range(len(ranks)):
+        starts[_u64(ranks[k] + 2)] += 1
+    for i in range(2, count + 2):
+        starts[i] += starts[i - 1]
+    rows, new_values = np.empty(len(ranks), np.int32), np.empty(len(ranks), np.float32)
+    for row in range(len(offsets) - 1):
+        for k in range(_u64(offsets[row]), _u64(offsets[row + 1])):
+            slot = _u64(ranks[k] + 1)
+            at = _u64(starts[slot])
+            starts[slot] += 1
+            rows[at], new_values[at] = row, values[k]
+    return starts[:-1], rows, new_values
