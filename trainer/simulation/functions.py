@@ -1,0 +1,121 @@
+"""The function mode: take `device=` out of each call, so that torch itself sees only the CPU."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trainer.simulation import autocast, internals, rules
+from trainer.simulation.ledger import CPU
+from trainer.simulation.methods import OVERRIDES
+from trainer.simulation.state import device_index, placing, world
+from trainer.simulation.tags import first_gpu, index_of, tag_of
+from trainer.simulation.transfers import move, pin, travelling
+
+Function = Callable[..., Any]
+
+_FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}
+_FROM_PARTS = {
+    torch.sparse_coo_tensor,
+    torch.sparse_csr_tensor,
+    torch.sparse_csc_tensor,
+    torch.sparse_bsr_tensor,
+    torch.sparse_bsc_tensor,
+    torch.sparse_compressed_tensor,
+}
+_METADATA = {"__get__", "__set__", "size", "dim", "numel", "__len__", "__hash__", "stride"}
+
+
+class Functions(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not world.running:  # A thread that has outlived its simulation.
+            return func(*args, **kwargs)
+        if override := OVERRIDES.get(func):
+            return override(*args, **kwargs)
+        if getattr(func, "__name__", None) in _METADATA:
+            return func(*args, **kwargs)
+        if kwargs.get("pin_memory"):
+            return pin(_route(func, args, {**kwargs, "pin_memory": False}))
+        return _route(func, args, kwargs)
+
+
+def _route(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    device = kwargs.get("device")
+    if device is None and func in internals.FACTORIES:
+        device = _default_device()
+    index = None if device is None else device_index(device)
+    if index is not None:
+        kwargs = {**kwargs, "device": "cpu"}
+    elif device is None and func is Tensor.new_tensor:
+        index = index_of(args[0])
+
+    if func in _FROM_DATA:
+        return _from_data(func, args, kwargs, index)
+    if func in _FROM_PARTS:
+        return _from_parts(func, args, kwargs, index)
+    if index is not None or func in internals.FACTORIES:
+        # Without device=, torch.arange(n) is on the CPU even if n is on a GPU.
+        with placing(CPU if index is None else index, forced=True):
+            return func(*args, **kwargs)
+    return _compute(func, args, kwargs)
+
+
+def _default_device() -> torch.device | None:
+    """What `torch.set_default_device` would fill in: its mode lies below this one."""
+    modes = reversed(internals.function_modes())
+    return next((mode.device for mode in modes if isinstance(mode, internals.DeviceContext)), None)
+
+
+def _compute(func: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Inside the call torch sees only CPU tensors, so its temporaries join the arguments."""
+    index = first_gpu((*args, *kwargs.values()))
+    with placing(index):
+        if index == CPU:
+            return func(*args, **kwargs)
+        if len(args) > 1:
+            args = [travelling(value) if _is_host_scalar(value) else value for value in args]
+        if internals.is_any_autocast_enabled():
+            with autocast.as_on_a_gpu():
+                return func(*args, **kwargs)
+        return func(*args, **kwargs)
+
+
+def _is_host_scalar(value: Any) -> bool:
+    with internals.no_function_modes():
+        return isinstance(value, Tensor) and value.dim() == 0 and index_of(value) == CPU
+
+
+def _from_data(func: Function, args: Any, kwargs: dict[str, Any], index: int | None) -> Tensor:
+    """The result may share memory with the data, so it needs a true copy to reach a GPU."""
+    with placing(CPU):
+        result = func(*args, **kwargs)
+    if index is None or index_of(result) == index:
+        return result
+    if kwargs.get("requires_grad"):  # A new leaf.
+        return move(result.detach(), index).requires_grad_()
+    return move(result, index)
+
+
+def _from_parts(func: Function, args: Any, kwargs: dict[str, Any], index: int | None) -> Tensor:
+    """A sparse tensor keeps its parts as they are, and no operator sees them together."""
+    if index is not None:
+        args = [_moved(value, index) for value in args]
+        kwargs = {name: _moved(value, index) for name, value in kwargs.items()}
+    named = [*((f"argument {i + 1}", value) for i, value in enumerate(args)), *kwargs.items()]
+    parts = [rules.Operand(name, t, tag_of(t)) for name, t in named if isinstance(t, Tensor)]
+    if len({part.tag.index for part in parts}) > 1:
+        raise rules.mixed_devices(func.__name__, parts)
+    if index is None:
+        index = parts[0].tag.index if parts else CPU
+    with placing(index):
+        return func(*args, **kwargs)
+
+
+def _moved(value: Any, index: int) -> Any:
+    if hasattr(value, "__array_interface__") and value.ndim:
+        with placing(CPU):
+            value = torch.as_tensor(value, device="cpu")
+    return move(value, index) if isinstance(value, Tensor) else value

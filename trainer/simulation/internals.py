@@ -1,0 +1,132 @@
+"""The private torch names that the simulation calls. `patches` has the ones that it replaces."""
+
+import contextlib
+import pkgutil
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.errors import PlacementError
+
+TESTED = (2, 11), (2, 14)
+TESTED_TEXT = " to ".join(f"{major}.{minor}" for major, minor in TESTED)
+
+
+def require(path: str) -> Any:
+    """The object at a dotted path, or one clear error if this release of torch lacks it."""
+    try:
+        return pkgutil.resolve_name(path)
+    except (ImportError, AttributeError):
+        raise PlacementError(
+            f"GPUs cannot be simulated on torch {torch.__version__}, which has no {path}. "
+            f"Install a release from {TESTED_TEXT}."
+        ) from None
+
+
+# Optimizers import this lazily, and what it learns of the GPUs on import would outlive them.
+require("torch._dynamo")
+
+# The only way to see every operator, those of the backward pass included.
+DispatchMode = require("torch.utils._python_dispatch.TorchDispatchMode")
+_push_dispatch_mode = require("torch.utils._python_dispatch._push_mode")
+_pop_dispatch_mode = require("torch.utils._python_dispatch._pop_mode")
+
+# To tell whether a thread is simulated already, and what its default device is.
+function_modes = require("torch.overrides._get_current_function_mode_stack")
+DeviceContext = require("torch.utils._device.DeviceContext")
+FACTORIES = frozenset(require("torch.utils._device._device_constructors")())
+
+# To look at a tensor without being intercepted.
+no_function_modes = require("torch._C.DisableTorchFunction")
+no_dispatch_modes = require("torch._C._DisableTorchDispatch")
+_no_autograd = require("torch._C._AutoDispatchBelowADInplaceOrView")
+
+# The tensors of torch.func have no storage; the tensors inside them do.
+_is_wrapped = require("torch._C._functorch.is_functorch_wrapped_tensor")
+_unwrap = require("torch._C._functorch.get_unwrapped")
+
+# These read device arguments, or move data between devices, without running an operator.
+parse_to = require("torch._C._nn._parse_to")
+pad_packed_sequence = require("torch._pad_packed_sequence")
+
+# To run an operator's own kernel, and to switch the simulated autocast kernels on and off.
+DispatchKey = require("torch._C.DispatchKey")
+_KeySet = require("torch._C.DispatchKeySet")
+_has_kernel = require("torch._C._dispatch_has_kernel_for_dispatch_key")
+include_key = require("torch._C._IncludeDispatchKeyGuard")
+set_key_excluded = require("torch._C._SetExcludeDispatchKeyGuard")
+is_any_autocast_enabled = require("torch._C._is_any_autocast_enabled")
+
+
+class PlainDispatchMode(DispatchMode):  # type: ignore[misc, valid-type]
+    """A dispatch mode that threads can enter at once: torch's own entry writes global flags."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Nothing is compiled here, and the wrapper that hides a mode is slow.
+
+    def __enter__(self) -> None:
+        _push_dispatch_mode(self)
+
+    def __exit__(self, *error: object) -> None:
+        _pop_dispatch_mode()
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def is_composite(op: Any) -> bool:
+    """Asked of C++, because `op.decompose` also finds Python versions that are unsafe here."""
+    try:
+        return _has_kernel(op.name(), DispatchKey.CompositeImplicitAutograd)
+    except RuntimeError:  # Operators such as prim::device are unknown to the dispatcher.
+        return False
+
+
+def run_composite(op: Any, args: Any, kwargs: Any) -> Any:
+    return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_cpu_kernel(op: Any, args: Any, kwargs: Any) -> Any:
+    """Skip the modes for this operator, but not for the operators that its kernel calls."""
+    return op.redispatch(_KeySet(DispatchKey.CPU), *args, **kwargs)
+
+
+def generator_identity(generator: torch.Generator) -> int:
+    """An operator gets a new Python object for its generator; only the C++ one is the same."""
+    return generator._cdata  # type: ignore[attr-defined]
+
+
+def storages(tensor: Tensor) -> list[torch.UntypedStorage]:
+    """The memory behind a tensor, values first. Call it with function modes off."""
+    if tensor.is_meta:
+        return []
+    if tensor.layout is torch.strided:
+        while _is_wrapped(tensor):
+            tensor = _unwrap(tensor)
+        return [tensor.untyped_storage()]
+    return [part.untyped_storage() for part in parts(tensor)]
+
+
+def parts(tensor: Tensor) -> tuple[Tensor, ...]:
+    """The dense tensors that make up a tensor; none if its layout is not simulated."""
+    layout = tensor.layout
+    if layout is torch.strided:
+        return (tensor,)
+    with no_dispatch_modes(), _no_autograd():
+        if layout is torch.sparse_coo:
+            return tensor._values(), tensor._indices()  # The public pair needs it coalesced.
+        if layout in (torch.sparse_csr, torch.sparse_bsr):
+            return tensor.values(), tensor.crow_indices(), tensor.col_indices()
+        if layout in (torch.sparse_csc, torch.sparse_bsc):
+            return tensor.values(), tensor.ccol_indices(), tensor.row_indices()
+    return ()
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with no_function_modes(), no_dispatch_modes():
+        yield

@@ -1,0 +1,130 @@
+"""The books of a simulation: memory, traffic, waits and contexts."""
+
+import os
+import threading
+from collections import Counter, deque
+from collections.abc import Iterable
+
+import torch
+
+from trainer.errors import PlacementError
+from trainer.simulation.messages import explain, size_text
+
+CPU = -1  # Devices are plain indices, as in Tensor.get_device().
+
+
+def device_name(index: int) -> str:
+    return "cpu" if index == CPU else f"cuda:{index}"
+
+
+class Simulation:
+    """What has happened on the simulated GPUs. Devices are named as in "cuda:1" and "cpu".
+
+    Attributes:
+        allocations: New blocks of memory, by device. Views and in-place results make none.
+        transfers: Copies, by (source, target).
+        transferred_bytes: Their bytes. A sparse tensor counts its values and its indices.
+        collective_bytes: Bytes of the GPU tensors that this process gave to `torch.distributed`.
+        synchronizations: Times that the host would have waited for a GPU.
+        contexts: The devices on which CUDA would have made a context.
+    """
+
+    def __init__(self, count: int, allowed: Iterable[int] | None, memory: int) -> None:
+        self.count = count
+        self.allowed = None if allowed is None else tuple(allowed)
+        self.memory = memory
+        self.allocations: Counter[str] = Counter()
+        self.transfers: Counter[tuple[str, str]] = Counter()
+        self.transferred_bytes: Counter[tuple[str, str]] = Counter()
+        self.collective_bytes = 0
+        self.synchronizations = 0
+        self.contexts: set[str] = set()
+        self._live: Counter[int] = Counter()
+        self._peak: Counter[int] = Counter()
+        self._freed: deque[tuple[int, int]] = deque()
+        self._lock = threading.Lock()
+        self._process = os.getpid()
+
+    @property
+    def bytes_between_gpus(self) -> int:
+        """Bytes copied from one GPU to another, or given to a collective."""
+        with self._lock:
+            copied = sum(n for route, n in self.transferred_bytes.items() if "cpu" not in route)
+        return copied + self.collective_bytes
+
+    def is_forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def refuse_if_forked(self) -> None:
+        if self.is_forked():
+            raise PlacementError(
+                explain(
+                    "Cannot re-initialize CUDA in forked subprocess.",
+                    "Keep tensors on the CPU in a DataLoader's workers, and move the batch later.",
+                )
+            )
+
+    def open_context(self, index: int, cause: str) -> None:
+        self.refuse_if_forked()
+        if self.allowed is not None and index not in self.allowed:
+            allowed = ", ".join(map(device_name, self.allowed)) or "the CPU"
+            raise PlacementError(
+                explain(
+                    f"Stray {cause} on {device_name(index)}: this run may only use {allowed}.",
+                    "Take the device from a tensor (x.device) instead of naming one. "
+                    "A call that names no GPU uses the thread's current one.",
+                )
+            )
+        self.contexts.add(device_name(index))
+
+    def allocate(self, index: int, size: int) -> None:
+        self.open_context(index, "allocation")
+        with self._lock:
+            live = self._live_bytes(index)
+            if live + size > self.memory:
+                raise self._out_of_memory(index, size, live)
+            self._live[index] = live + size
+            self._peak[index] = max(self._peak[index], live + size)
+            self.allocations[device_name(index)] += 1
+
+    def free(self, index: int, size: int) -> None:
+        # Finalizers call this, perhaps while their own thread holds the lock.
+        self._freed.append((index, size))
+
+    def usage(self, index: int) -> tuple[int, int]:
+        """Live and peak bytes."""
+        with self._lock:
+            return self._live_bytes(index), self._peak[index]
+
+    def reset_peak(self, index: int) -> None:
+        with self._lock:
+            self._peak[index] = self._live_bytes(index)
+
+    def record_transfer(self, source: int, target: int, size: int) -> None:
+        self.refuse_if_forked()
+        route = device_name(source), device_name(target)
+        with self._lock:
+            self.transfers[route] += 1
+            self.transferred_bytes[route] += size
+
+    def record_collective(self, size: int) -> None:
+        with self._lock:
+            self.collective_bytes += size
+
+    def record_wait(self) -> None:
+        self.refuse_if_forked()
+        with self._lock:
+            self.synchronizations += 1
+
+    def _live_bytes(self, index: int) -> int:
+        while self._freed:
+            device, size = self._freed.popleft()
+            self._live[device] -= size
+        return self._live[index]
+
+    def _out_of_memory(self, index: int, size: int, live: int) -> torch.OutOfMemoryError:
+        return torch.OutOfMemoryError(
+            f"CUDA out of memory. Tried to allocate {size_text(size)}. GPU {index} has a total "
+            f"capacity of {size_text(self.memory)} of which {size_text(self.memory - live)} is "
+            f"free. Of the allocated memory {size_text(live)} is allocated by PyTorch."
+        )

@@ -1,0 +1,77 @@
+"""Switching the simulation on and off."""
+
+import contextlib
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from trainer.errors import PlacementError
+from trainer.simulation import autocast, internals
+from trainer.simulation.ledger import Simulation
+from trainer.simulation.patches import patches
+from trainer.simulation.state import ThreadState, world
+from trainer.simulation.threads import simulated_thread
+
+
+@contextlib.contextmanager
+def simulate(
+    count: int = 2, *, allowed: Iterable[int] | None = None, memory: int = 80 << 30
+) -> Iterator[Simulation]:
+    """Make `cuda:0` to `cuda:{count - 1}` exist, on any machine, until the block ends.
+
+    Tensors that CUDA would not let meet raise `PlacementError`. Real GPUs are left untouched.
+
+    Args:
+        allowed: The indices of the GPUs that may be used; by default all of them.
+        memory: The bytes of each GPU. Going beyond them raises `torch.OutOfMemoryError`.
+    """
+    simulation = Simulation(count, allowed, memory)
+    _check(simulation)
+    _warn_if_untested()
+    autocast.register_kernels()
+    world.simulation, world.thread = simulation, ThreadState()
+    with contextlib.ExitStack() as stack:
+        # For functions that were compiled before the simulation began.
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+        for table in patches():
+            for owner, replacements in table.items():
+                for name, value in replacements.items():
+                    _replace(stack, owner, name, value)
+        _replace(stack, world, "running", True)
+        with simulated_thread():
+            yield simulation
+
+
+def _check(simulation: Simulation) -> None:
+    if world.running:
+        raise PlacementError("A simulation is already running. End it before starting another.")
+    count = simulation.count
+    if type(count) is not int or count < 0:
+        raise PlacementError(f"Cannot simulate {count!r} GPUs. Give a count, such as simulate(2).")
+    if absent := [index for index in simulation.allowed or () if index not in range(count)]:
+        raise PlacementError(
+            f"allowed names {absent[0]!r}, but the simulated GPUs are {list(range(count))}."
+        )
+
+
+def _warn_if_untested() -> None:
+    oldest, newest = internals.TESTED
+    if not oldest <= tuple(map(int, torch.__version__.split(".")[:2])) <= newest:
+        logging.getLogger("trainer").warning(
+            "Simulated GPUs are untested on torch %s, so their errors may be false alarms. "
+            "They are tested on %s.",
+            torch.__version__,
+            internals.TESTED_TEXT,
+        )
+
+
+def _replace(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
+    if not hasattr(owner, name):
+        internals.require(f"{owner.__name__}.{name}")
+    if name in vars(owner):
+        stack.callback(setattr, owner, name, vars(owner)[name])
+    else:  # Inherited.
+        stack.callback(delattr, owner, name)
+    setattr(owner, name, value)

@@ -1,0 +1,179 @@
+"""The tensor methods and functions that must answer for the simulated device, not the CPU."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.errors import PlacementError
+from trainer.simulation import gradients, internals, transfers
+from trainer.simulation.ledger import CPU, device_name
+from trainer.simulation.messages import HostOnlyError, explain, not_simulated
+from trainer.simulation.rules import misplaced
+from trainer.simulation.state import as_device, placing, world
+from trainer.simulation.tags import describe, index_of, tag_of
+
+
+def _device(tensor: Tensor) -> torch.device:
+    return tensor.device if (index := index_of(tensor)) == CPU else as_device(index)
+
+
+def _numpy(method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if (index := index_of(tensor)) == CPU:
+        return method(tensor, *args, **kwargs)
+    if kwargs.get("force"):
+        return method(transfers.move(tensor, CPU), *args, **kwargs)
+    raise HostOnlyError(
+        explain(
+            f"can't convert {device_name(index)} device type tensor to numpy.",
+            "Use Tensor.cpu() to copy the tensor to host memory first.",
+            [describe("tensor", tensor)],
+        )
+    )
+
+
+def _tolist(tensor: Tensor) -> Any:
+    if index_of(tensor) != CPU:
+        world.simulation.record_wait()
+    with internals.no_dispatch_modes():
+        return tensor.tolist()
+
+
+def _repr(tensor: Tensor, **options: Any) -> str:
+    index = index_of(tensor)
+    with internals.no_dispatch_modes():
+        text = Tensor.__repr__(tensor, **options)
+    if index == CPU:
+        return text
+    world.simulation.record_wait()
+    return f"{text[:-1]}, device='{device_name(index)}')"
+
+
+def _format(tensor: Tensor, spec: str) -> str:
+    if spec or index_of(tensor) == CPU or (tensor.dim() == 0 and type(tensor) is Tensor):
+        return tensor.__format__(spec)
+    return _repr(tensor)
+
+
+def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False, **options: Any) -> Any:
+    """The names of the old tensor types, such as torch.FloatTensor, include a device type."""
+    index = index_of(tensor)
+    if dtype is None:
+        return tensor.type() if index == CPU else tensor.type().replace("torch.", "torch.cuda.")
+    if isinstance(dtype, torch.dtype):
+        return tensor.type(dtype, **options)
+    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    if ".cuda." not in name:
+        index = CPU
+    elif index == CPU:
+        index = world.thread.current
+    cast = tensor.type(name.replace(".cuda.", "."), **options)
+    return transfers.move(cast, index, non_blocking)
+
+
+def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    source = args[0] if args else kwargs.get("source", tensor)
+    theirs = _device(source) if isinstance(source, Tensor) else source.device
+    if theirs != (ours := _device(tensor)):
+        raise misplaced(
+            f'Attempted to set the storage of a tensor on device "{ours}" '
+            f'to a storage on different device "{theirs}".',
+            "Make the tensor with device=storage.device.",
+            tensor=tensor,
+        )
+    return tensor.set_(*args, **kwargs)
+
+
+def _set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
+    if isinstance(gradient, Tensor) and index_of(gradient) != index_of(tensor):
+        raise misplaced(
+            "Attempting to assign a gradient to a tensor on another device.",
+            "Assign gradient.to(tensor.device).",
+            tensor=tensor,
+            gradient=gradient,
+        )
+    tensor.grad = gradient
+
+
+def _register_hook(method: Callable[..., Any], tensor: Tensor, hook: Callable[..., Any]) -> Any:
+    return method(tensor, gradients.on_backward_thread(hook))
+
+
+def _dlpack(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    if index_of(tensor) != CPU:
+        raise not_simulated("Exporting a GPU tensor through DLPack")
+    return tensor.__dlpack__(*args, **kwargs)
+
+
+def _with_ordinals(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """A bare integer means that GPU; torch refuses it when it has no accelerator."""
+    if args and type(args[0]) is int:
+        args = (f"cuda:{args[0]}", *args[1:])
+    elif args and isinstance(args[0], Tensor):
+        args = (_device(args[0]), args[0].dtype, *args[1:])
+    if type(kwargs.get("device")) is int:
+        kwargs["device"] = f"cuda:{kwargs['device']}"
+    return function(*args, **kwargs)
+
+
+def _pad_packed_sequence(data: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    with placing(index_of(data)):
+        padded, lengths = internals.pad_packed_sequence(data, *args, **kwargs)
+    with placing(CPU, forced=True):
+        return padded, lengths.clone()
+
+
+def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """The CPU version reads the classes back to check them, which CUDA leaves to its kernel."""
+    if num_classes == -1 or not tensor.numel() or index_of(tensor) == CPU:
+        with placing(index_of(tensor)):
+            return F.one_hot(tensor, num_classes)
+    return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
+
+
+def record_stream(tensor: Tensor, stream: Any) -> None:
+    if index_of(tensor) == CPU or tensor.layout is not torch.strided:
+        raise PlacementError(
+            explain(
+                "record_stream takes only dense GPU tensors.",
+                "Skip CPU tensors, and pass a sparse tensor's values and indices one by one.",
+                [describe("tensor", tensor)],
+            )
+        )
+
+
+def _each(wrapper: Callable[..., Any], *functions: Any) -> dict[Any, Callable[..., Any]]:
+    return {function: functools.partial(wrapper, function) for function in functions}
+
+
+_PROPERTY = {name: getattr(Tensor, name) for name in ("device", "is_cuda", "is_cpu", "grad")}
+
+OVERRIDES: dict[Any, Callable[..., Any]] = {
+    _PROPERTY["device"].__get__: _device,
+    _PROPERTY["is_cuda"].__get__: lambda tensor: index_of(tensor) != CPU,
+    _PROPERTY["is_cpu"].__get__: lambda tensor: tensor.is_cpu and index_of(tensor) == CPU,
+    _PROPERTY["grad"].__set__: _set_grad,
+    Tensor.get_device: index_of,
+    Tensor.to: transfers.to,
+    Tensor.type_as: lambda tensor, other: transfers.to(tensor, other),
+    Tensor.type: _type,
+    Tensor.cuda: transfers.cuda,
+    Tensor.cpu: lambda tensor, **options: transfers.move(tensor, CPU, **options),
+    Tensor.copy_: transfers.copy_,
+    Tensor.__setitem__: transfers.set_item,
+    Tensor.set_: _set,
+    Tensor.pin_memory: transfers.pin_memory,
+    Tensor.is_pinned: lambda tensor, device=None: tag_of(tensor).pinned,
+    Tensor.tolist: _tolist,
+    Tensor.__repr__: _repr,
+    Tensor.__format__: _format,
+    Tensor.__dlpack__: _dlpack,
+    F.one_hot: _one_hot,
+    internals.pad_packed_sequence: _pad_packed_sequence,
+    **_each(_numpy, Tensor.numpy, Tensor.__array__),
+    **_each(_register_hook, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
+    **_each(_with_ordinals, torch.device, internals.parse_to),
+}

@@ -1,0 +1,114 @@
+"""CUDA's rules for which devices may meet in one operator, and for when the host must wait."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from trainer.errors import PlacementError
+from trainer.simulation import internals
+from trainer.simulation.ledger import CPU, device_name
+from trainer.simulation.messages import explain
+from trainer.simulation.tags import Tag, describe
+
+_INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
+_HOST_ARGUMENTS = {"lengths", "batch_sizes", "input_lengths", "target_lengths", "scalars"}
+_WAITING = {
+    *("_local_scalar_dense", "equal", "allclose"),  # The result is a Python value.
+    *("nonzero", "masked_select", "bincount", "_coalesce"),  # The result's size depends on values.
+    *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    namespace: str
+    name: str
+    arguments: tuple[str, ...]
+    written: frozenset[str]
+    may_be_on_host: frozenset[str]
+    is_composite: bool
+    is_random: bool
+
+
+class Operand(NamedTuple):
+    argument: str
+    tensor: Tensor
+    tag: Tag
+
+
+@functools.cache
+def operator(op: Any) -> Operator:
+    schema = internals.schema(op)
+    namespace, _, name = schema.name.partition("::")
+    on_host = set(_HOST_ARGUMENTS)
+    if name in _INDEXING:
+        on_host.add("indices")
+    elif name.startswith("_ctc_loss"):
+        on_host.add("targets")
+    return Operator(
+        namespace,
+        name,
+        arguments=tuple(a.name for a in schema.arguments),
+        written=frozenset(
+            a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write
+        ),
+        may_be_on_host=frozenset(on_host),
+        is_composite=internals.is_composite(op),
+        is_random=torch.Tag.nondeterministic_seeded in op.tags,
+    )
+
+
+def binds(op: Operator, operand: Operand) -> bool:
+    """Whether the operator must run on this operand's device."""
+    argument, tensor, tag = operand
+    if argument in op.written:
+        return True
+    if tag.index != CPU:
+        return not (op.name == "fill_" and argument == "value")  # Read as a number.
+    if argument in op.may_be_on_host:
+        return False
+    # A CPU scalar becomes a kernel's argument, but cannot be stacked with GPU tensors.
+    return tensor.dim() > 0 or argument == "tensors"
+
+
+def mixed_devices(name: str, operands: Sequence[Operand]) -> PlacementError:
+    indices = list(dict.fromkeys(operand.tag.index for operand in operands))
+    if len(operands) > 4:  # A long list: one tensor from each device tells the story.
+        operands = [next(o for o in operands if o.tag.index == index) for index in indices]
+    advice = "Pass device=x.device to" if CPU in indices else "Use x.device, not a fixed GPU, for"
+    return PlacementError(
+        explain(
+            "Expected all tensors to be on the same device, "
+            f"but {name} got {' and '.join(map(device_name, indices))}.",
+            f"{advice} a new tensor. Keep a lasting one in a buffer (register_buffer), "
+            "and layers in an nn.ModuleList, so that they move with the model.",
+            [describe(operand.argument, operand.tensor) for operand in operands],
+        )
+    )
+
+
+def misplaced(problem: str, repair: str, **tensors: Tensor) -> PlacementError:
+    details = [describe(role, tensor) for role, tensor in tensors.items()]
+    return PlacementError(explain(problem, repair, details))
+
+
+def waits(op: Operator, arguments: dict[str, Any]) -> bool:
+    """Whether the host waits for this operator when it runs on a GPU."""
+    if op.name in _WAITING:
+        return True
+    if op.name == "repeat_interleave":
+        return arguments.get("output_size") is None
+    if op.name.startswith("_to_sparse"):
+        return arguments["self"].layout is torch.strided
+    if op.name in _INDEXING:
+        indices = [index for index in arguments["indices"] if index is not None]
+        if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
+            # `x[mask] = number` becomes masked_fill_, which needs no count of the mask.
+            values = arguments.get("values")
+            fills = values is not None and values.dim() == 0 and not arguments.get("accumulate")
+            return not (fills and len(indices) == 1)
+    return False

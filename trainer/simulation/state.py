@@ -1,0 +1,78 @@
+"""The running simulation, and what each of its threads is doing."""
+
+import threading
+from typing import Any
+
+import torch
+
+from trainer.errors import PlacementError
+from trainer.simulation.ledger import CPU, Simulation
+from trainer.simulation.messages import explain
+
+
+class ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.current = 0  # torch.cuda.current_device()
+        self.streams: dict[int, Any] = {}  # The current stream of each device, if not its default.
+        self.ambient: int | None = CPU  # Where operators with no operands allocate; None: unknown.
+        self.forced = False  # The caller named `ambient`, so it also beats the operands.
+        self.last = CPU  # Where the latest operator ran: the guess when `ambient` is unknown.
+
+
+class World:
+    """The last simulation's state is kept, because a thread may be mid-call when it ends."""
+
+    def __init__(self) -> None:
+        self.running = False
+        self.simulation = Simulation(0, None, 0)
+        self.thread = ThreadState()
+
+
+world = World()
+
+
+class placing:
+    """Within this block, tensors that come from no other tensor are made on `ambient`."""
+
+    __slots__ = ("_inner", "_outer", "_thread")
+
+    def __init__(self, ambient: int | None, *, forced: bool = False) -> None:
+        self._inner = ambient, forced
+
+    def __enter__(self) -> None:
+        self._thread = thread = world.thread
+        self._outer = thread.ambient, thread.forced
+        thread.ambient, thread.forced = self._inner
+
+    def __exit__(self, *error: object) -> None:
+        self._thread.ambient, self._thread.forced = self._outer
+
+
+def device_index(device: Any) -> int | None:
+    """The index of a device as users spell it; None for types that are not simulated."""
+    if not isinstance(device, int):
+        if not isinstance(device, torch.device):
+            device = torch.device(device)
+        if device.type != "cuda":
+            return CPU if device.type == "cpu" else None
+        device = world.thread.current if device.index is None else device.index
+    if not 0 <= device < (count := world.simulation.count):
+        raise PlacementError(
+            explain(
+                f"CUDA error: invalid device ordinal. There is no GPU {device} among {count}.",
+                "Take the device from a tensor (x.device) instead of naming one.",
+            )
+        )
+    return device
+
+
+def gpu_index(device: Any = None) -> int:
+    """The GPU that a torch.cuda function is asked about; by default the current one."""
+    index = device_index("cuda" if device is None else device)
+    if index is None or index == CPU:
+        raise ValueError(f"Expected a cuda device, but got: {device}")
+    return index
+
+
+def as_device(index: int) -> torch.device:
+    return torch.device("cpu") if index == CPU else torch.device("cuda", index)

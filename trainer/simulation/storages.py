@@ -1,0 +1,28 @@
+"""`UntypedStorage` on simulated devices. Saving, loading and deep copies all rest on this."""
+
+from typing import Any
+
+import torch
+from torch import UntypedStorage
+
+from trainer.simulation.ledger import CPU
+from trainer.simulation.state import as_device, device_index
+from trainer.simulation.tags import stamp_storage, storage_tag
+
+_new = UntypedStorage.__new__
+_real_device: Any = UntypedStorage.device
+
+
+def new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage:
+    device = kwargs.get("device")
+    index = None if device is None else device_index(device)
+    if index is None:
+        return _new(cls, *args, **kwargs)
+    storage = _new(cls, *args, **{**kwargs, "device": "cpu"})
+    stamp_storage(storage, index)
+    return storage
+
+
+def device(storage: UntypedStorage) -> torch.device:
+    index = storage_tag(storage).index
+    return _real_device.__get__(storage) if index == CPU else as_device(index)

@@ -1,0 +1,113 @@
+"""Streams and events. Work is done by the time it is queued, so there is nothing to wait for."""
+
+import itertools
+import time
+from typing import Any, Self
+
+import torch
+
+from trainer.simulation.state import as_device, gpu_index, world
+
+_numbers = itertools.count(1)
+
+
+class Stream:
+    def __init__(self, device: Any = None, priority: int = 0, *, stream_id: int | None = None):
+        self.device_index = gpu_index(device)
+        self.device, self.priority = as_device(self.device_index), priority
+        if stream_id is None:
+            world.simulation.open_context(self.device_index, "stream")
+        self.stream_id = next(_numbers) if stream_id is None else stream_id
+        self._entered: list[Any] = []
+
+    def record_event(self, event: "Event | None" = None) -> "Event":
+        event = event or Event()
+        event.record(self)
+        return event
+
+    def wait_event(self, event: "Event") -> None:
+        event.wait(self)
+
+    def wait_stream(self, stream: "Stream") -> None:
+        self.wait_event(stream.record_event())
+
+    def query(self) -> bool:
+        return True
+
+    def is_capturing(self) -> bool:
+        return False
+
+    def synchronize(self) -> None:
+        synchronize(self.device)
+
+    def __enter__(self) -> Self:
+        self._entered.append(torch.cuda.stream(self))  # type: ignore[arg-type]
+        self._entered[-1].__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._entered.pop().__exit__(*error)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Stream) and repr(self) == repr(other)
+
+    def __hash__(self) -> int:
+        return hash(repr(self))
+
+    def __repr__(self) -> str:
+        return f"<simulated Stream device={self.device} stream_id={self.stream_id}>"
+
+
+class Event:
+    def __init__(self, enable_timing: bool = False, *options: Any, **named_options: Any) -> None:
+        self.device: torch.device | None = None
+        self._timed = enable_timing
+        self._time: float | None = None
+
+    def record(self, stream: Stream | None = None) -> None:
+        stream = stream or current_stream()
+        if self.device not in (None, stream.device):
+            raise RuntimeError(
+                f"Event device {self.device} does not match recording stream's device "
+                f"{stream.device}."
+            )
+        world.simulation.open_context(stream.device_index, "event")
+        self.device, self._time = stream.device, time.perf_counter()
+
+    def wait(self, stream: Stream | None = None) -> None:
+        """Whatever came before the event has finished already."""
+
+    def query(self) -> bool:
+        return True
+
+    def synchronize(self) -> None:
+        if self.device is not None:
+            world.simulation.record_wait()
+
+    def elapsed_time(self, end_event: "Event") -> float:
+        """Milliseconds that the host took."""
+        if not (self._timed and end_event._timed):
+            raise ValueError("Both events must be created with argument 'enable_timing=True'.")
+        if self._time is None or end_event._time is None:
+            raise ValueError("Both events must be recorded before calculating elapsed time.")
+        return (end_event._time - self._time) * 1000
+
+
+def default_stream(device: Any = None) -> Stream:
+    return Stream(device, stream_id=0)
+
+
+def current_stream(device: Any = None) -> Stream:
+    return world.thread.streams.get(gpu_index(device)) or default_stream(device)
+
+
+def set_stream(stream: Stream | None) -> None:
+    """As in CUDA, this also makes the stream's device the current one."""
+    if stream is not None:
+        world.thread.current = stream.device_index
+        world.thread.streams[stream.device_index] = stream
+
+
+def synchronize(device: Any = None) -> None:
+    world.simulation.open_context(gpu_index(device), "synchronization")
+    world.simulation.record_wait()

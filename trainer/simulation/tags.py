@@ -1,0 +1,126 @@
+"""The tag on a storage: which device it is on, and which line put it there."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, UntypedStorage
+
+from trainer.simulation import internals
+from trainer.simulation.ledger import CPU, device_name
+from trainer.simulation.messages import not_simulated
+from trainer.simulation.origins import Line, current_line
+from trainer.simulation.state import world
+
+_KEY = "_simulated_tag"
+
+
+class Allocation:
+    """Bytes of a GPU, held for as long as this object lives."""
+
+    __slots__ = ("index", "simulation", "size")
+
+    def __init__(self, index: int, size: int) -> None:
+        self.simulation, self.index, self.size = world.simulation, index, 0
+        self.simulation.allocate(index, size)
+        self.size = size
+
+    def __del__(self) -> None:
+        self.simulation.free(self.index, self.size)
+
+
+@dataclass(slots=True)
+class Tag:
+    index: int
+    made: Line | None = None
+    moved: Line | None = None
+    # Backward formulas make zeros on "the input's device", which to C++ is always the CPU. The
+    # index of such a tensor is a guess until it meets a tensor whose place is known.
+    loose: bool = False
+    pinned: bool = False
+    allocation: Allocation | None = None
+
+
+_UNSEEN = Tag(CPU)
+
+
+def tensors_in(values: Iterable[Any]) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            yield from tensors_in(value)
+
+
+def storage_tag(storage: UntypedStorage) -> Tag:
+    return storage.__dict__.get(_KEY, _UNSEEN)
+
+
+def tag_of(tensor: Tensor) -> Tag:
+    with internals.no_function_modes():
+        storages = internals.storages(tensor)
+        if not storages:
+            return _UNSEEN
+        tag = storages[0].__dict__.get(_KEY)
+        if tag is None:
+            if tensor.is_cuda:
+                raise not_simulated("A tensor on a real GPU", "Move it to the CPU beforehand.")
+            # Marked now, or a view of it would be taken for new memory.
+            tag = storages[0].__dict__[_KEY] = _UNSEEN
+        return tag
+
+
+def index_of(tensor: Tensor) -> int:
+    return tag_of(tensor).index
+
+
+def first_gpu(values: Iterable[Any]) -> int:
+    """The device of the first GPU tensor among nested values, or else the CPU."""
+    for tensor in tensors_in(values):
+        if (index := tag_of(tensor).index) != CPU:
+            return index
+    return CPU
+
+
+def stamp_storage(storage: UntypedStorage, index: int, loose: bool = False) -> None:
+    """Place memory that is new or loose. Memory that has a place never moves."""
+    tag = storage.__dict__.get(_KEY)
+    if tag is None or (tag.loose and not loose):
+        held = None if loose or index == CPU else Allocation(index, storage.nbytes())
+        made = tag.made if tag else current_line()
+        storage.__dict__[_KEY] = Tag(index, made, loose=loose, allocation=held)
+    elif tag.allocation and tag.allocation.size != storage.nbytes():  # Resized in place.
+        tag.allocation = Allocation(tag.index, storage.nbytes())
+
+
+def stamp(tensor: Tensor, index: int, loose: bool = False) -> None:
+    with internals.no_function_modes():
+        for storage in internals.storages(tensor):
+            stamp_storage(storage, index, loose)
+
+
+def mark_pinned(tensor: Tensor) -> None:
+    with internals.no_function_modes():
+        for storage in internals.storages(tensor):
+            storage.__dict__[_KEY] = Tag(CPU, storage_tag(storage).made, pinned=True)
+
+
+def inherit_origin(copy: Tensor, source: Tag) -> None:
+    """A cast or a move leads back to the line that made the original."""
+    tag = tag_of(copy)
+    if tag is not _UNSEEN:
+        tag.made, tag.moved = source.made, source.moved if tag.index == source.index else tag.made
+
+
+def size_of(tensor: Tensor) -> int:
+    with internals.no_function_modes():
+        return sum(part.numel() * part.element_size() for part in internals.parts(tensor))
+
+
+def describe(role: str, tensor: Tensor) -> str:
+    tag = tag_of(tensor)
+    text = f"{role} {list(tensor.shape)} is on {device_name(tag.index)}, "
+    text += f"made at {tag.made}" if tag.made else "made outside the simulation"
+    if tag.moved and tag.moved.is_users and tag.moved != tag.made:
+        text += f", moved at {tag.moved}"
+    return text

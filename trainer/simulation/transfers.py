@@ -1,0 +1,108 @@
+"""Copies between devices, and pinned memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.simulation import internals
+from trainer.simulation.ledger import CPU
+from trainer.simulation.messages import not_simulated
+from trainer.simulation.rules import misplaced
+from trainer.simulation.state import as_device, device_index, placing, world
+from trainer.simulation.tags import Tag, index_of, mark_pinned, size_of, tag_of
+
+
+def record_copy(source: Tag, target: Tag, tensor: Tensor, non_blocking: bool = False) -> None:
+    if source.index == target.index:
+        return
+    size = size_of(tensor)
+    world.simulation.record_transfer(source.index, target.index, size)
+    overlaps = non_blocking and (source.pinned or target.pinned)
+    if size and CPU in (source.index, target.index) and not overlaps:
+        world.simulation.record_wait()
+
+
+class _GradientComesHome(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        ctx.home = as_device(index_of(tensor))
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+        return gradient.to(ctx.home) if world.running else gradient
+
+
+def travelling(tensor: Tensor) -> Tensor:
+    """A tensor about to be used on another device. Autograd sees no move, so add the way back."""
+    if tensor.requires_grad and torch.is_grad_enabled():
+        return _GradientComesHome.apply(tensor)
+    return tensor
+
+
+def move(tensor: Tensor, index: int, non_blocking: bool = False, **options: Any) -> Tensor:
+    """`options` are the dtype, copy and memory_format of `Tensor.to`."""
+    source = tag_of(tensor)
+    if source.index == index or tensor.is_meta:
+        return tensor.to("cpu", **options)
+    if not internals.parts(tensor):
+        raise not_simulated(f"The layout {tensor.layout}")
+    with placing(index, forced=True):
+        copy = travelling(tensor).to("cpu", **{**options, "copy": True})
+    if index == CPU and non_blocking:
+        mark_pinned(copy)  # As in CUDA, which is how such a copy avoids the wait.
+    record_copy(source, tag_of(copy), copy, non_blocking)
+    return copy
+
+
+def to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    options = dict(kwargs)
+    target, rest = (args[0], args[1:]) if args else (options.pop("device", None), ())
+    if isinstance(target, Tensor) and not target.is_meta:
+        index: int | None = index_of(target)
+        rest = (target.dtype, *rest)
+    else:
+        index = device_index(target) if isinstance(target, (int, str, torch.device)) else None
+    if index is None:
+        return tensor.to(*args, **kwargs)
+    options.update(zip(("dtype", "non_blocking", "copy"), rest, strict=False))
+    return move(tensor, index, **options)
+
+
+def cuda(tensor: Tensor, device: Any = None, non_blocking: bool = False, **options: Any) -> Tensor:
+    index = device_index("cuda" if device is None else device)
+    if index is None or index == CPU:
+        raise RuntimeError("Invalid device, must be cuda device")
+    return move(tensor, index, non_blocking, **options)
+
+
+def copy_(tensor: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
+    return tensor.copy_(_arriving(other, tensor), non_blocking)
+
+
+def set_item(tensor: Tensor, key: Any, value: Any) -> None:
+    with placing(index_of(tensor)):
+        tensor[key] = _arriving(value, tensor)
+
+
+def _arriving(value: Any, target: Tensor) -> Any:
+    crosses = isinstance(value, Tensor) and index_of(value) != index_of(target)
+    return travelling(value) if crosses else value
+
+
+def pin(tensor: Tensor) -> Tensor:
+    """Make a new tensor's memory pinned. That takes a context on the thread's current device."""
+    if index_of(tensor) != CPU:
+        raise misplaced(
+            "Only CPU tensors can be pinned.", "Pin it before it moves to a GPU.", tensor=tensor
+        )
+    world.simulation.open_context(world.thread.current, "context for pinned memory")
+    mark_pinned(tensor)
+    return tensor
+
+
+def pin_memory(tensor: Tensor, device: Any = None) -> Tensor:
+    if tag_of(tensor).pinned:
+        return tensor
+    return pin(tensor.clone() if index_of(tensor) == CPU else tensor)
