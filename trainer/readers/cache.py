@@ -1,0 +1,170 @@
+"""Parsed arrays kept on disk, and mapped into memory by later runs.
+
+An entry is a folder of raw arrays, named by a digest of its source files' state and the options.
+Its manifest is written last, so a folder without one is what a killed run left.
+"""
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import shutil
+import tempfile
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import filelock
+import numpy as np
+
+from trainer.errors import ConfigError, DataError
+from trainer.readers.files import describe
+
+log = logging.getLogger("trainer")
+
+IN_MEMORY_BYTES = 16 << 20
+_MANIFEST = "manifest.json"
+
+
+class Entry(NamedTuple):
+    arrays: dict[str, np.ndarray]
+    facts: dict[str, Any]
+
+
+class Writer:
+    """Appends to the arrays of an entry."""
+
+    def __init__(self, folder: Path, dtypes: Mapping[str, str]) -> None:
+        self._folder, self._dtypes = folder, dtypes
+        self.clear()
+
+    def clear(self) -> None:
+        self.checksums = dict.fromkeys(self._dtypes, 0)
+        with _writing():
+            # Unlinked, never truncated: another run may have the old files mapped.
+            shutil.rmtree(self._folder, ignore_errors=True)
+            self._folder.mkdir(exist_ok=True)
+
+    def append(self, **arrays: Any) -> None:
+        with _writing():
+            for name, array in arrays.items():
+                data = np.ascontiguousarray(array, self._dtypes[name]).data
+                self.checksums[name] = zlib.crc32(data, self.checksums[name])
+                with (self._folder / name).open("ab") as file:
+                    file.write(data)
+
+
+def cache_folder() -> Path:
+    if chosen := os.environ.get("TRAINER_CACHE"):
+        return Path(chosen).expanduser()
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "placed-trainer"
+
+
+def cached(
+    files: Sequence[Path],
+    options: Any,
+    dtypes: Mapping[str, str],
+    build: Callable[[Writer], dict[str, Any]],
+    is_sound: Callable[[Entry], bool],
+) -> Entry:
+    """The entry for these files and options. If it is missing or damaged, `build` writes it."""
+    stamps = [_stamp(path) for path in files]
+    key = hashlib.sha256(json.dumps([stamps, options]).encode()).hexdigest()[:32]
+    folder = cache_folder() / "parsed" / key
+    with contextlib.ExitStack() as stack:
+        with _writing():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            if not folder.exists():
+                _remove_stale(folder.parent)
+            stack.enter_context(_lock(folder))
+        if (folder / _MANIFEST).exists():
+            with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+                if is_sound(entry := _open(folder, dtypes)):
+                    return entry
+            log.warning(f"The cached copy of {describe(files)} is damaged; parsing it again")
+        try:
+            writer = Writer(folder, dtypes)
+            facts = build(writer)
+            if stamps != [_stamp(path) for path in files]:
+                raise DataError(f"{describe(files)} changed while it was being read; run again")
+            checksums = writer.checksums | {"facts": _checksum(facts)}
+            manifest = {"sources": stamps, "facts": facts, "checksums": checksums}
+            with _writing():
+                (folder / _MANIFEST).write_text(json.dumps(manifest))
+                return Entry({name: _map(folder / name, dtypes[name]) for name in dtypes}, facts)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+
+
+def scratch_values(chunks: Iterator[np.ndarray], count: int) -> np.ndarray:
+    """The float32 chunks joined: if large, in a mapped file that vanishes with the array."""
+    if 4 * count <= IN_MEMORY_BYTES:
+        return np.concatenate([np.empty(0, np.float32), *chunks])
+    with _writing():
+        cache_folder().mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=cache_folder()) as file:
+            file.writelines(chunk.data for chunk in chunks)
+            file.flush()
+            return np.asarray(np.memmap(file, np.float32, "r+"))
+
+
+@contextlib.contextmanager
+def _writing() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise ConfigError(
+            f"the cache in {cache_folder()} cannot be written ({error}); set the environment "
+            "variable TRAINER_CACHE to a folder that you can write to and that has room"
+        ) from None
+
+
+def _stamp(path: Path) -> list[Any]:
+    # No program can restore the change time. The first bytes tell apart two versions of a small
+    # file that were written within one tick of the file system's clock.
+    try:
+        with path.open("rb") as file:
+            status, head = os.fstat(file.fileno()), zlib.crc32(file.read(1 << 16))
+    except OSError as error:
+        raise DataError(f"{path} cannot be read ({error.strerror}); check that file") from None
+    times = status.st_mtime_ns, status.st_ctime_ns
+    return [str(path.resolve()), status.st_ino, status.st_size, *times, head]
+
+
+def _lock(folder: Path, timeout: float = -1) -> filelock.BaseFileLock:
+    # A lock file cannot be deleted safely, so entries share a fixed set of them.
+    return filelock.FileLock(folder.with_name(f"{folder.name[:2]}.lock"), timeout=timeout)
+
+
+def _checksum(facts: dict[str, Any]) -> int:
+    return zlib.crc32(json.dumps(facts).encode())
+
+
+def _map(path: Path, dtype: str) -> np.ndarray:
+    # Copy-on-write, so that numba sees the writable array type that it has compiled for.
+    return np.asarray(np.memmap(path, dtype, "c")) if path.stat().st_size else np.empty(0, dtype)
+
+
+def _open(folder: Path, dtypes: Mapping[str, str]) -> Entry:
+    manifest = json.loads((folder / _MANIFEST).read_text())
+    arrays = {name: _map(folder / name, dtype) for name, dtype in dtypes.items()}
+    checksums = {name: zlib.crc32(array.data) for name, array in arrays.items()}
+    if checksums | {"facts": _checksum(manifest["facts"])} != manifest["checksums"]:
+        raise ValueError("the checksums differ")
+    return Entry(arrays, manifest["facts"])
+
+
+def _remove_stale(root: Path) -> None:
+    """Delete unfinished entries, and those whose sources have changed or gone."""
+    for folder in root.glob("[0-9a-f]" * 32):
+        with contextlib.suppress(filelock.Timeout), _lock(folder, timeout=0):
+            try:
+                stamps = json.loads((folder / _MANIFEST).read_text())["sources"]
+                current = all(_stamp(Path(stamp[0])) == stamp for stamp in stamps)
+            except (OSError, ValueError, LookupError, TypeError):
+                current = False
+            if not current:
+                shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,183 @@
+"""From a file's own labels to class numbers, real values or label sets."""
+
+import dataclasses
+import logging
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import numpy as np
+import scipy.sparse
+
+from trainer.errors import DataError
+from trainer.readers.columns import row_of
+from trainer.readers.files import shorten
+from trainer.sparse import SparseRows
+
+log = logging.getLogger("trainer")
+
+TASKS = {"classes": "classification", "values": "regression", "sets": "multilabel"}
+MAX_DECLARED_LABELS = 1 << 25
+NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+_CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{16,}")  # As a number, 007 or a long id would lose digits.
+_EXACT = 2.0**53
+
+
+@dataclasses.dataclass
+class Labels:
+    """Row i has `values[offsets[i]:offsets[i + 1]]`: float64 numbers, or strings as objects."""
+
+    offsets: np.ndarray
+    values: np.ndarray
+    name: str
+    locate: Callable[[int], str]  # The file and line of a row.
+    declared: range | None = None  # All labels, where the file says which there are.
+
+    @classmethod
+    def from_cells(
+        cls, cells: Sequence[str], separator: str | None, name: str, locate: Callable[[int], str]
+    ) -> Self:
+        """One string for each row, holding a label or, with a separator, a set of them."""
+        parts = ([cell] if separator is None else cell.split(separator) for cell in cells)
+        rows = [[label for part in row if (label := part.strip())] for row in parts]
+        values = np.array([label for row in rows for label in row], object)
+        return cls(np.cumsum([0, *map(len, rows)]), values, name, locate)
+
+    def fault(self, entry: int | np.integer, problem: str) -> DataError:
+        where = self.locate(row_of(self.offsets, entry))
+        return DataError(f"{where}: the label {_show(self.values[entry])} {problem}")
+
+
+def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
+    """The distinct labels in order: ints if all are numbers, else strings. None for "values"."""
+    _check_counts(labels, kind)
+    if kind == "values":
+        return None
+    if kind == "sets" and labels.declared is not None:
+        return list(labels.declared)
+    texts = sorted(set(labels.values)) if labels.values.dtype == object else []
+    if any(_CODE.fullmatch(text) or not NUMBER.fullmatch(text) for text in texts):
+        classes: list[Any] = texts
+        _check_texts(labels, texts, kind)
+    else:
+        numbers = _numbers(labels)
+        if len(bad := np.flatnonzero((numbers != np.rint(numbers)) | (abs(numbers) >= _EXACT))):
+            raise labels.fault(
+                bad[0],
+                "cannot name a class, which takes a whole number below 2**53. To predict real "
+                f"values, {_choose('values')}",
+            )
+        classes = np.unique(numbers).astype(np.int64).tolist()
+    rows = len(labels.offsets) - 1
+    if not classes:
+        raise DataError(f"{labels.name}: no row has a label; training needs labelled rows")
+    if kind == "classes" and len(classes) == 1:
+        raise DataError(
+            f"{labels.name}: every row has the label {_show(classes[0])}, and classification "
+            f"needs two classes. Add rows of another class or, for real values, {_choose('values')}"
+        )
+    if kind == "classes" and len(classes) > max(rows / 2, 50):
+        log.warning(
+            f"{labels.name} has {len(classes):,} classes in {rows:,} rows. If the labels are "
+            f"amounts, {_choose('values')}"
+        )
+    return classes
+
+
+def encode_labels(labels: Labels, kind: str, classes: list[Any] | None) -> np.ndarray | SparseRows:
+    _check_counts(labels, kind)
+    if classes is None:
+        return _real_values(labels)
+    if isinstance(classes[0], str):
+        number_of = {label: number for number, label in enumerate(classes)}
+        texts = (v if isinstance(v, str) else _show(v) for v in labels.values)
+        numbers = np.fromiter((number_of.get(text, -1) for text in texts), np.int64)
+        unseen = numbers < 0
+    else:
+        known, found = np.array(classes, np.float64), _numbers(labels)
+        numbers = np.searchsorted(known[:-1], found)
+        unseen = known[numbers] != found
+    if unseen.any():
+        listed = ", ".join(map(_show, classes[:10])) + (", ..." if len(classes) > 10 else "")
+        raise labels.fault(
+            unseen.argmax(),
+            f"is not among the training file's labels ({listed}); correct it or drop that row",
+        )
+    if kind == "classes":
+        return numbers
+    arrays = np.ones(len(numbers), bool), numbers, np.array(labels.offsets)
+    sets = scipy.sparse.csr_array(arrays, shape=(len(labels.offsets) - 1, len(classes)))
+    sets.sum_duplicates()  # Of booleans, so a label given twice counts once.
+    return SparseRows.from_scipy(sets)
+
+
+def _real_values(labels: Labels) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        values = _numbers(labels).astype(np.float32)
+    if not (finite := np.isfinite(values)).all():
+        raise labels.fault(
+            finite.argmin(),
+            "is not a number that float32 holds; write numbers as in 1234.5. If the labels name "
+            f"classes, {_choose('classes')}",
+        )
+    return values
+
+
+def _numbers(labels: Labels) -> np.ndarray:
+    """The labels as float64, with NaN for any that is not a number."""
+    if labels.values.dtype != object:
+        return labels.values
+    return np.array([float(v) if NUMBER.fullmatch(v) else np.nan for v in labels.values])
+
+
+def _check_counts(labels: Labels, kind: str) -> None:
+    counts = np.diff(labels.offsets)
+    if kind == "sets" or not len(bad := np.flatnonzero(counts != 1)):
+        return
+    where, count = labels.locate(bad[0]), counts[bad[0]]
+    if count:
+        raise DataError(
+            f"{where}: the row has {count} labels, but task={TASKS[kind]} takes one. For sets of "
+            f"labels, {_choose('sets')}"
+        )
+    raise DataError(
+        f"{where}: the row has no label; give it one or drop it. If a row may have any number "
+        f"of labels, {_choose('sets')}"
+    )
+
+
+def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
+    """Catch text labels that stand for something other than classes."""
+
+    def first(text: str) -> np.integer:
+        return (labels.values == text).argmax()
+
+    words = [text for text in texts if not NUMBER.fullmatch(text)]
+    for word in words:
+        if word.casefold() in ("nan", "#n/a", "null") and len(words) == 1 < len(texts) - 1:
+            raise labels.fault(first(word), "marks a missing value; give a label or drop that row")
+    known = set(texts)
+    for word in words if kind == "classes" else ():
+        parts = [part.strip() for part in re.split("[,;|]", word)]
+        if len(parts) > 1 and all(part in known or NUMBER.fullmatch(part) for part in parts):
+            raise labels.fault(
+                first(word),
+                f"lists several labels, but task=classification takes one. For sets of labels, "
+                f"{_choose('sets')}; if it is one class, rename it",
+            )
+    spellings: dict[str, str] = {}
+    for word in words:
+        if (other := spellings.setdefault(word.casefold().rstrip("."), word)) != word:
+            log.warning(
+                f"{labels.locate(row_of(labels.offsets, first(word)))}: the labels {_show(word)} "
+                f"and {_show(other)} count as two classes; if they are one, spell them alike"
+            )
+            break
+
+
+def _choose(kind: str) -> str:
+    return f'use task={TASKS[kind]} (labels="{kind}" in Python)'
+
+
+def _show(label: Any) -> str:
+    return shorten(label) if isinstance(label, str) else repr(float(label)).removesuffix(".0")

@@ -1,0 +1,32 @@
+"""Checks on the values of the `data.` keys."""
+
+from collections.abc import Sequence
+from numbers import Integral
+from typing import Any
+
+from trainer.errors import ConfigError
+
+
+def whole_number(key: str, value: Any, low: int, high: int) -> int | None:
+    """`value`, which may be None or a whole number from `low` to `high`."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        raise ConfigError(f"data.{key} is {value!r}; give a whole number from {low:,} to {high:,}")
+    return int(value)
+
+
+def names(key: str, value: Any) -> list[str]:
+    """A list of distinct names. None is an empty list; a name such as 2024 comes as a number."""
+    if value is None:
+        return []
+    if isinstance(value, str) or not isinstance(value, Sequence):
+        raise ConfigError(f"data.{key} is {value!r}; give a list, as in 'data.{key}=[{value}]'")
+    found: dict[str, None] = {}
+    for item in value:
+        if isinstance(item, bool) or not isinstance(item, str | int):
+            raise ConfigError(f"data.{key} holds {item!r}, which is not a name; put it in quotes")
+        if str(item) in found:
+            raise ConfigError(f"data.{key} holds {item!r} twice; name it once")
+        found[str(item)] = None
+    return list(found)

@@ -1,0 +1,111 @@
+"""Weighting of stored values. It works a block at a time, since the rows may not fit in memory."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+
+from trainer.errors import ConfigError, DataError, suggest
+from trainer.readers import options
+from trainer.readers.cache import scratch_values
+from trainer.sparse import SparseRows
+
+STEPS = ("tfidf", "unit_rows", "max_abs")
+BLOCK_ENTRIES = 1 << 18
+MAX_WEIGHTED_WIDTH = 1 << 27
+
+
+class Weighting:
+    """Steps applied in order, each fitted on what the steps before it give."""
+
+    def __init__(self, steps: Sequence[str] | None) -> None:
+        self.steps = options.names("weighting", steps)
+        for step in self.steps:
+            if step not in STEPS:
+                raise ConfigError(f"data.weighting holds {step!r}. {suggest(step, STEPS)}")
+        self._fitted: dict[str, np.ndarray] = {}  # A float32 for each column.
+
+    def fit(self, rows: SparseRows, training: np.ndarray) -> None:
+        self._fitted = {}
+        for position, step in enumerate(self.steps):
+            if step == "unit_rows":
+                continue
+            if rows.width > MAX_WEIGHTED_WIDTH:
+                raise ConfigError(
+                    f"data.weighting={step} takes at most {MAX_WEIGHTED_WIDTH:,} columns, but "
+                    f"the data has {rows.width:,}; set data.hash_features=1048576"
+                )
+            entries = self._training_entries(rows, training, self.steps[:position])
+            if step == "tfidf":
+                counts = np.zeros(rows.width, np.int64)
+                for columns, values in entries:
+                    np.add.at(counts, columns[values != 0], 1)
+                fitted = 1 + np.log((1 + len(training)) / (1 + counts))
+            else:
+                fitted = np.zeros(rows.width, np.float32)
+                for columns, values in entries:
+                    np.maximum.at(fitted, columns, np.abs(values))
+                fitted[fitted == 0] = 1
+            self._fitted[step] = fitted.astype(np.float32)
+
+    def apply(self, rows: SparseRows) -> SparseRows:
+        if not self.steps:
+            return rows
+        chunks = (self._weigh(block, self.steps) for _, block in _blocks(rows))
+        values = scratch_values(chunks, len(rows.values))
+        return SparseRows(rows.offsets, rows.columns, values, rows.width)
+
+    def state(self) -> list[dict[str, Any]]:
+        tensors = {step: torch.tensor(array, device="cpu") for step, array in self._fitted.items()}
+        return [{"step": step, "columns": tensors.get(step)} for step in self.steps]
+
+    @classmethod
+    def from_state(cls, state: list[dict[str, Any]], width: int) -> Self:
+        weighting = cls([item["step"] for item in state])
+        for item in state:
+            if item["step"] != "unit_rows":
+                weighting._fitted[item["step"]] = item["columns"].numpy(force=True).reshape(width)
+        return weighting
+
+    def _training_entries(
+        self, rows: SparseRows, training: np.ndarray, steps: list[str]
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        chosen = np.zeros(len(rows), bool)
+        chosen[training] = True
+        for first, block in _blocks(rows):
+            keep = np.repeat(chosen[first : first + len(block)], np.diff(block.offsets))
+            yield block.columns[keep], self._weigh(block, steps)[keep]
+
+    def _weigh(self, block: SparseRows, steps: list[str]) -> np.ndarray:
+        values = block.values.astype(np.float64)
+        for step in steps:
+            if step == "tfidf":
+                # 1 + log(count), continued below 1 by the value itself so that signs are kept.
+                size = np.abs(values)
+                damped = np.minimum(size, 1) + np.log(np.maximum(size, 1))
+                values = np.copysign(damped, values) * self._fitted[step][block.columns]
+            if step == "max_abs":
+                values /= self._fitted[step][block.columns]
+            else:
+                owners = np.repeat(np.arange(len(block)), np.diff(block.offsets))
+                norms = np.sqrt(np.bincount(owners, values * values))
+                values /= np.where(norms > 0, norms, 1)[owners]
+        if np.abs(values).max(initial=0) > np.finfo(np.float32).max:
+            raise DataError(
+                "data.weighting=max_abs gives a value too large for float32, because a feature "
+                "is tiny in every training row; drop that feature or that step"
+            )
+        return values.astype(np.float32)
+
+
+def _blocks(rows: SparseRows) -> Iterator[tuple[int, SparseRows]]:
+    """Views of consecutive rows, each with the number of its first row."""
+    first = 0
+    while first < len(rows):
+        start = rows.offsets[first]
+        last = min(int(np.searchsorted(rows.offsets, start + BLOCK_ENTRIES)), len(rows))
+        entries = slice(start, rows.offsets[last])
+        offsets = rows.offsets[first : last + 1] - start
+        yield first, SparseRows(offsets, rows.columns[entries], rows.values[entries], rows.width)
+        first = last
