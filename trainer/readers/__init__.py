@@ -2,5 +2,7 @@
 
 from trainer.readers.base import Reader
 from trainer.readers.libsvm import LibsvmReader, read_libsvm
+from trainer.readers.matrix import MatrixReader
+from trainer.readers.table import TableReader
 
-__all__ = ["LibsvmReader", "Reader", "read_libsvm"]
+__all__ = ["LibsvmReader", "MatrixReader", "Reader", "TableReader", "read_libsvm"]

@@ -1,6 +1,7 @@
-"""Fitting rows to a model's width, by dropping columns or by hashing them."""
+"""Joining rows, and fitting them to a model's width by dropping or hashing columns."""
 
 import logging
+from collections.abc import Sequence
 
 import numpy as np
 import scipy.sparse
@@ -13,6 +14,22 @@ log = logging.getLogger("trainer")
 
 def row_of(offsets: np.ndarray, entry: int | np.integer) -> int:
     return int(np.searchsorted(offsets, entry, side="right")) - 1
+
+
+def join_offsets(parts: Sequence[np.ndarray]) -> np.ndarray:
+    return np.concatenate([[0], *map(np.diff, parts)]).cumsum()
+
+
+def stack(parts: Sequence[SparseRows]) -> SparseRows:
+    """The parts' rows in order, as wide as the widest."""
+    if len(parts) == 1:
+        return parts[0]
+    return SparseRows(
+        join_offsets([part.offsets for part in parts]),
+        np.concatenate([part.columns for part in parts]),
+        np.concatenate([part.values for part in parts]),
+        max(part.width for part in parts),
+    )
 
 
 def drop_columns(

@@ -1,8 +1,10 @@
 """From a file's own labels to class numbers, real values or label sets."""
 
 import dataclasses
+import functools
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -10,7 +12,7 @@ import numpy as np
 import scipy.sparse
 
 from trainer.errors import DataError
-from trainer.readers.columns import row_of
+from trainer.readers.columns import join_offsets, row_of
 from trainer.readers.files import shorten
 from trainer.sparse import SparseRows
 
@@ -38,10 +40,26 @@ class Labels:
         cls, cells: Sequence[str], separator: str | None, name: str, locate: Callable[[int], str]
     ) -> Self:
         """One string for each row, holding a label or, with a separator, a set of them."""
-        parts = ([cell] if separator is None else cell.split(separator) for cell in cells)
-        rows = [[label for part in row if (label := part.strip())] for row in parts]
+        split = functools.cache(lambda cell: _split(cell, separator))
+        rows = [split(cell) for cell in cells]
         values = np.array([label for row in rows for label in row], object)
         return cls(np.cumsum([0, *map(len, rows)]), values, name, locate)
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        first_rows = np.cumsum([0, *(len(part.offsets) - 1 for part in parts)])
+
+        def locate(row: int) -> str:
+            part = row_of(first_rows, row)
+            return parts[part].locate(row - first_rows[part])
+
+        values = [part.values for part in parts]
+        if any(part.dtype == object for part in values):
+            values = [np.array(list(map(_text, part)), object) for part in values]
+        declared = [part.declared for part in parts if part.declared is not None]
+        offsets = join_offsets([part.offsets for part in parts])
+        widest = max(declared, key=len) if declared else None
+        return cls(offsets, np.concatenate(values), parts[0].name, locate, widest)
 
     def fault(self, entry: int | np.integer, problem: str) -> DataError:
         where = self.locate(row_of(self.offsets, entry))
@@ -90,8 +108,7 @@ def encode_labels(labels: Labels, kind: str, classes: list[Any] | None) -> np.nd
         return _real_values(labels)
     if isinstance(classes[0], str):
         number_of = {label: number for number, label in enumerate(classes)}
-        texts = (v if isinstance(v, str) else _show(v) for v in labels.values)
-        numbers = np.fromiter((number_of.get(text, -1) for text in texts), np.int64)
+        numbers = np.fromiter((number_of.get(_text(v), -1) for v in labels.values), np.int64)
         unseen = numbers < 0
     else:
         known, found = np.array(classes, np.float64), _numbers(labels)
@@ -147,24 +164,28 @@ def _check_counts(labels: Labels, kind: str) -> None:
 
 
 def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
-    """Catch text labels that stand for something other than classes."""
+    """Catch text labels that would train without complaint, but not as the user means."""
 
     def first(text: str) -> np.integer:
         return (labels.values == text).argmax()
 
-    words = [text for text in texts if not NUMBER.fullmatch(text)]
+    known, words = set(texts), [text for text in texts if not NUMBER.fullmatch(text)]
+    if len(words) == 1 < len(texts) - 1:
+        raise labels.fault(
+            first(words[0]),
+            "is the only one that is not a number; correct it or drop that row. If it is a class, "
+            "give it a number too",
+        )
     for word in words:
-        if word.casefold() in ("nan", "#n/a", "null") and len(words) == 1 < len(texts) - 1:
-            raise labels.fault(first(word), "marks a missing value; give a label or drop that row")
-    known = set(texts)
-    for word in words if kind == "classes" else ():
         parts = [part.strip() for part in re.split("[,;|]", word)]
         if len(parts) > 1 and all(part in known or NUMBER.fullmatch(part) for part in parts):
-            raise labels.fault(
-                first(word),
-                f"lists several labels, but task=classification takes one. For sets of labels, "
-                f"{_choose('sets')}; if it is one class, rename it",
+            repair = (
+                "separate them with commas or, in a table, set data.label_separator"
+                if kind == "sets"
+                else f"for sets of labels, {_choose('sets')}. If it is an amount, "
+                f"{_choose('values')}"
             )
+            raise labels.fault(first(word), f"looks like several labels in one; {repair}")
     spellings: dict[str, str] = {}
     for word in words:
         if (other := spellings.setdefault(word.casefold().rstrip("."), word)) != word:
@@ -175,9 +196,24 @@ def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
             break
 
 
+def _split(cell: str, separator: str | None) -> list[str]:
+    cell = unicodedata.normalize("NFC", cell.strip())
+    if separator is None:
+        parts = [cell]
+    elif cell.startswith("[") and cell.endswith("]"):  # A list, as Python or JSON writes it.
+        parts = [part.strip().strip("'\"") for part in cell[1:-1].split(separator)]
+    else:
+        parts = [part.strip() for part in cell.split(separator)]
+    return [part for part in parts if part]
+
+
 def _choose(kind: str) -> str:
     return f'use task={TASKS[kind]} (labels="{kind}" in Python)'
 
 
+def _text(label: Any) -> str:
+    return label if isinstance(label, str) else repr(float(label)).removesuffix(".0")
+
+
 def _show(label: Any) -> str:
-    return shorten(label) if isinstance(label, str) else repr(float(label)).removesuffix(".0")
+    return shorten(label) if isinstance(label, str) else _text(label)

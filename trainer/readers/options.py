@@ -16,6 +16,21 @@ def whole_number(key: str, value: Any, low: int, high: int) -> int | None:
     return int(value)
 
 
+def character(key: str, value: Any, *also: str) -> str | None:
+    """`value`, which may be None, one character (a tab may be spelled out) or one of `also`."""
+    if value in ("tab", "\\t"):
+        return "\t"
+    if value is None or value in also:
+        return value
+    if not isinstance(value, str) or len(value) != 1 or value in "\r\n\0":
+        choices = "".join(f" or {choice}" for choice in also)
+        raise ConfigError(
+            f"data.{key} is {value!r}; give one character, as in \"data.{key}=';'\", "
+            f"or tab{choices}"
+        )
+    return value
+
+
 def names(key: str, value: Any) -> list[str]:
     """A list of distinct names. None is an empty list; a name such as 2024 comes as a number."""
     if value is None:
