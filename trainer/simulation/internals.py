@@ -1,8 +1,6 @@
 """The private torch names that the simulation calls. `patches` has the ones that it replaces."""
 
-import contextlib
 import pkgutil
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -37,6 +35,9 @@ _pop_dispatch_mode = require("torch.utils._python_dispatch._pop_mode")
 function_modes = require("torch.overrides._get_current_function_mode_stack")
 DeviceContext = require("torch.utils._device.DeviceContext")
 FACTORIES = frozenset(require("torch.utils._device._device_constructors")())
+
+# Saved-tensor hooks can be called from code that has switched function modes off.
+function_modes_on = require("torch._C._EnableTorchFunction")
 
 # To look at a tensor without being intercepted.
 no_function_modes = require("torch._C.DisableTorchFunction")
@@ -100,6 +101,11 @@ def generator_identity(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
 
+def untyped(storage: Any) -> torch.UntypedStorage:
+    """torch still passes TypedStorage around, and each of its public methods warns."""
+    return storage._untyped_storage
+
+
 def storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     """The memory behind a tensor, values first. Call it with function modes off."""
     if tensor.is_meta:
@@ -124,9 +130,3 @@ def parts(tensor: Tensor) -> tuple[Tensor, ...]:
         if layout in (torch.sparse_csc, torch.sparse_bsc):
             return tensor.values(), tensor.ccol_indices(), tensor.row_indices()
     return ()
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    with no_function_modes(), no_dispatch_modes():
-        yield

@@ -16,6 +16,8 @@ from trainer.simulation.rules import misplaced
 from trainer.simulation.state import as_device, placing, world
 from trainer.simulation.tags import describe, index_of, tag_of
 
+_set = Tensor.set_
+
 
 def _device(tensor: Tensor) -> torch.device:
     return tensor.device if (index := index_of(tensor)) == CPU else as_device(index)
@@ -74,17 +76,19 @@ def _type(tensor: Tensor, dtype: Any = None, non_blocking: bool = False, **optio
     return transfers.move(cast, index, non_blocking)
 
 
-def _set(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def set_(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     source = args[0] if args else kwargs.get("source", tensor)
+    if isinstance(source, torch.TypedStorage):
+        source = internals.untyped(source)
     theirs = _device(source) if isinstance(source, Tensor) else source.device
-    if theirs != (ours := _device(tensor)):
+    if theirs != (ours := _device(tensor)) and "cuda" in (ours.type, theirs.type):
         raise misplaced(
             f'Attempted to set the storage of a tensor on device "{ours}" '
             f'to a storage on different device "{theirs}".',
             "Make the tensor with device=storage.device.",
             tensor=tensor,
         )
-    return tensor.set_(*args, **kwargs)
+    return _set(tensor, *args, **kwargs)
 
 
 def _set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
@@ -164,7 +168,6 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {
     Tensor.cpu: lambda tensor, **options: transfers.move(tensor, CPU, **options),
     Tensor.copy_: transfers.copy_,
     Tensor.__setitem__: transfers.set_item,
-    Tensor.set_: _set,
     Tensor.pin_memory: transfers.pin_memory,
     Tensor.is_pinned: lambda tensor, device=None: tag_of(tensor).pinned,
     Tensor.tolist: _tolist,

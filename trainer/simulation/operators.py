@@ -100,46 +100,36 @@ def _place(op: Operator, arguments: Arguments, operands: list[Operand]) -> Place
         record_copy(source.tag, target.tag, target.tensor, arguments.get("non_blocking", False))
         return target.tag.index, False
 
+    if op.name == "_pack_padded_sequence" and tag_of(arguments["lengths"]).index != CPU:
+        problem = "'lengths' argument should be a 1D CPU int64 tensor."
+        raise rules.misplaced(problem, "Pass lengths.cpu().", lengths=arguments["lengths"])
+
     binding = [operand for operand in placed if rules.binds(op, operand)]
     if binding:
         index = binding[0].tag.index
         if any(operand.tag.index != index for operand in binding):
-            _refuse(op, arguments, binding)
+            raise rules.mixed_devices(op.name, binding)
         world.thread.last = index
         for _, tensor, tag in operands:
             if tag.loose:
                 stamp(tensor, index)
             elif tag.index != index and "indices" in arguments and tensor.dim() > 0:
-                record_copy(tag, Tag(index), tensor)
-        if op.name == "_pack_padded_sequence" and tag_of(arguments["lengths"]).index != CPU:
-            _refuse(op, arguments, binding)
+                record_copy(tag, Tag(index), tensor)  # CUDA uploads indices that are on the CPU.
         return index, False
 
     if len(placed) < len(operands):
         return next(operand.tag.index for operand in operands if operand.tag.loose), True
-    return (CPU, False) if operands else _ambient()
-
-
-def _refuse(op: Operator, arguments: Arguments, operands: list[Operand]) -> None:
-    if op.name == "_pack_padded_sequence":
-        raise rules.misplaced(
-            "'lengths' argument should be a 1D CPU int64 tensor.",
-            "Pass lengths.cpu().",
-            lengths=arguments["lengths"],
-        )
-    raise rules.mixed_devices(op.name, operands)
-
-
-def _ambient() -> Place:
+    if operands:
+        return CPU, False
     thread = world.thread
     return (thread.last, True) if thread.ambient is None else (thread.ambient, False)
 
 
 def _adopt(tensor: torch.Tensor) -> torch.Tensor:
     """Place a tensor that torch has just filled from Python data, such as a list of indices."""
-    index, loose = _ambient()
-    stamp(tensor, index, loose)
-    if not loose and tensor.dim() > 0:
+    index = CPU if world.thread.ambient is None else world.thread.ambient
+    stamp(tensor, index)
+    if tensor.dim() > 0:
         record_copy(Tag(CPU), Tag(index), tensor)
     return tensor
 

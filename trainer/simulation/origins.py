@@ -4,6 +4,7 @@ import enum
 import os
 import sys
 import sysconfig
+import traceback
 from pathlib import Path
 from types import FrameType
 from typing import NamedTuple
@@ -41,8 +42,16 @@ def _owner(frame: FrameType) -> _Owner:
         return _Owner.LIBRARY if file.startswith(_SIMULATION) else _Owner.TRAINER
     if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:  # site- or dist-packages
         return _Owner.LIBRARY
-    package = (frame.f_globals.get("__package__") or frame.f_globals.get("__name__")) or ""
-    return _Owner.LIBRARY if package.partition(".")[0] in _LIBRARIES else _Owner.USER
+    return _Owner.LIBRARY if _package(frame) in _LIBRARIES else _Owner.USER
+
+
+def _package(frame: FrameType) -> str:
+    module = frame.f_globals.get("__package__") or frame.f_globals.get("__name__") or ""
+    return module.partition(".")[0]
+
+
+def is_inside(package: str) -> bool:
+    return any(_package(frame) == package for frame, _ in traceback.walk_stack(None))
 
 
 def current_line() -> Line | None:

@@ -66,9 +66,10 @@ def _cuda() -> Patches:
 
 def _tensors() -> Patches:
     function, node = torch.autograd.Function, torch.autograd.function.BackwardCFunction
+    ddp = torch.nn.parallel.DistributedDataParallel
     return {
-        # Its argument parser would refuse a simulated stream before any mode saw the call.
-        torch.Tensor: {"record_stream": methods.record_stream},
+        # No function mode sees these calls.
+        torch.Tensor: {"record_stream": methods.record_stream, "set_": methods.set_},
         torch.UntypedStorage: {
             "__new__": staticmethod(storages.new),
             "device": property(storages.device),
@@ -79,6 +80,7 @@ def _tensors() -> Patches:
             "gather": groups.gather,
             "scatter": groups.scatter,
         },
+        ddp: {"__init__": groups.refusing_gpu_modules(ddp.__init__)},
         function: {"apply": gradients.custom_forward(inspect.getattr_static(function, "apply"))},
         node: {"apply": gradients.custom_backward(node.apply)},
     }

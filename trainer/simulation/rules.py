@@ -12,6 +12,7 @@ from trainer.errors import PlacementError
 from trainer.simulation import internals
 from trainer.simulation.ledger import CPU, device_name
 from trainer.simulation.messages import explain
+from trainer.simulation.origins import is_inside
 from trainer.simulation.tags import Tag, describe
 
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
@@ -79,16 +80,19 @@ def mixed_devices(name: str, operands: Sequence[Operand]) -> PlacementError:
     indices = list(dict.fromkeys(operand.tag.index for operand in operands))
     if len(operands) > 4:  # A long list: one tensor from each device tells the story.
         operands = [next(o for o in operands if o.tag.index == index) for index in indices]
+    found = f"{name} got {' and '.join(map(device_name, indices))}"
+    details = [describe(operand.argument, operand.tensor) for operand in operands]
+    if is_inside("torchmetrics"):  # It would swap an error in torch's words for one of its own.
+        problem = f"Expected a metric and its inputs to be on the same device, but {found}."
+        repair = "Make the metric a submodule, so that it moves, or call metric.to(x.device)."
+        return PlacementError(explain(problem, repair, details))
+    problem = f"Expected all tensors to be on the same device, but {found}."
     advice = "Pass device=x.device to" if CPU in indices else "Use x.device, not a fixed GPU, for"
-    return PlacementError(
-        explain(
-            "Expected all tensors to be on the same device, "
-            f"but {name} got {' and '.join(map(device_name, indices))}.",
-            f"{advice} a new tensor. Keep a lasting one in a buffer (register_buffer), "
-            "and layers in an nn.ModuleList, so that they move with the model.",
-            [describe(operand.argument, operand.tensor) for operand in operands],
-        )
+    repair = (
+        f"{advice} a new tensor. Keep a lasting one in a buffer (register_buffer),\n"
+        "and layers in an nn.ModuleList, so that they move with the model."
     )
+    return PlacementError(explain(problem, repair, details))
 
 
 def misplaced(problem: str, repair: str, **tensors: Tensor) -> PlacementError:

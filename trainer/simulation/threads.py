@@ -30,7 +30,8 @@ def with_function_mode(callback: Function) -> Function:
     """torch takes the function mode off its stack during a call; callbacks need it back."""
 
     def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if _has_function_mode() else Functions():
+        mode = contextlib.nullcontext() if _has_function_mode() else Functions()
+        with internals.function_modes_on(), mode:
             return callback(*args, **kwargs)
 
     return wrapper

@@ -30,7 +30,7 @@ class _GradientComesHome(torch.autograd.Function):
         return tensor.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
         return gradient.to(ctx.home) if world.running else gradient
 
 
