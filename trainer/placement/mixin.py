@@ -1,0 +1,94 @@
+"""A `device` property that is read from the module's tensors."""
+
+from collections.abc import Callable
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import PlacementError
+from trainer.placement import watch
+from trainer.placement.devices import CPU, concrete
+from trainer.placement.scan import named_tensors, witness_of
+
+
+class DeviceMixin(nn.Module):
+    """Gives a module a `device` that stays true, also inside a DataParallel replica.
+
+    Tensors on several devices raise `PlacementError`. A module with no tensors follows its moves.
+    """
+
+    __jit_unused_properties__ = ["device"]  # noqa: RUF012
+    _device_reading = watch.Reading()
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Stands in when there are no tensors. Not a buffer, so nothing else ever sees it.
+        self._device_anchor = torch.empty(0, dtype=torch.uint8)
+
+    @property
+    def device(self) -> torch.device:
+        if _is_compiling():  # The compiler guards on the tensors that it sees being read.
+            witness = witness_of(self)
+            return (self._device_anchor if witness is None else witness).device
+        reading = self._device_reading
+        # The witness notices what no dict does: new data swapped into every tensor.
+        if (witness := reading.witness) is not None and witness.device == reading.device:
+            return reading.device
+        return self._read_device()
+
+    @device.setter
+    def device(self, value: Any) -> None:
+        raise PlacementError(
+            f"{type(self).__name__}.device is read from the module's tensors and cannot be set to "
+            f"{value!r}. Delete the assignment, and move the module with .to(device) instead."
+        )
+
+    def _read_device(self) -> torch.device:
+        reading = watch.Reading()
+        # A replica lives for one call, in a thread whose current device is its own.
+        is_replica = self.__dict__.get("_is_replica", False)
+        with watch.lock:
+            self._device_reading.witness = None
+            cacheable = is_replica or watch.watch(self, reading)
+            witness = witness_of(self)
+            if witness is None and is_replica:
+                witness = torch.empty(0, device=concrete("cuda"))
+            elif witness is None:
+                witness = self._anchor()
+            reading.device = witness.device
+            reading.witness = witness if cacheable else None
+            self._device_reading = reading
+        return reading.device
+
+    def _anchor(self) -> Tensor:
+        # Absent if the module was pickled, or built, by code that skipped our `__init__`.
+        anchor = self.__dict__.get("_device_anchor")
+        return torch.empty(0, dtype=torch.uint8, device=CPU) if anchor is None else anchor
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
+        super()._apply(fn, *args, **kwargs)
+        if first := next(named_tensors(self), None):
+            self._device_anchor = torch.empty(0, dtype=torch.uint8, device=first[1].device)
+            return self
+        try:
+            self._device_anchor = fn(self._anchor())
+        except NotImplementedError:  # Nothing can be copied out of meta, but there is no data.
+            self._device_anchor = fn(torch.empty(0, dtype=torch.uint8, device=CPU))
+        return self
+
+    def _replicate_for_data_parallel(self) -> Self:
+        replica = super()._replicate_for_data_parallel()
+        replica.__dict__.pop("_device_reading", None)
+        return replica
+
+
+_is_compiling = torch.compiler.is_dynamo_compiling
+
+
+def device_of(module: nn.Module) -> torch.device | None:
+    """Any module's device. A plain module is scanned, and gives None if it has no tensors."""
+    if isinstance(module, DeviceMixin):
+        return module.device
+    witness = witness_of(module)
+    return None if witness is None else witness.device
