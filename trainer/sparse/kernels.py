@@ -31,7 +31,8 @@ def gather_rows(
     new_columns = np.empty(new_offsets[-1], np.int32)
     new_values = np.empty(new_offsets[-1], np.float32)
     for i in range(len(rows)):
-        if (later := i + 4) < len(rows):
+        later = i + 4
+        if later < len(rows):
             length = min(new_offsets[later + 1] - new_offsets[later], 128)
             for at in range(starts[later], starts[later] + length + 15, 16):
                 simd.prefetch(columns, at, _LINE)

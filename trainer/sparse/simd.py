@@ -38,7 +38,9 @@ def _as_vector(context: Any, builder: Any, value: Any, kind: Any, count: int) ->
     if isinstance(kind, Vector):
         return value
     blank = ir.Constant(ir.VectorType(ir.FloatType(), count), None)
-    first = builder.insert_element(blank, context.cast(builder, value, kind, types.float32), _I32(0))
+    first = builder.insert_element(
+        blank, context.cast(builder, value, kind, types.float32), _I32(0)
+    )
     return builder.shuffle_vector(first, blank, ir.Constant(ir.VectorType(_I32, count), None))
 
 

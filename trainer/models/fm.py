@@ -1,0 +1,39 @@
+"""A factorization machine (Rendle, 2010)."""
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import ConfigError
+from trainer.models.mlp import Linear
+from trainer.placement import DeviceMixin
+from trainer.sparse import SparseLinear
+from trainer.sparse.product import product
+
+
+class FactorizationMachine(DeviceMixin):
+    """A linear model plus `dot(v[i], v[j]) * x[i] * x[j]` for each pair of features.
+
+    Every output has its own vectors `v`, of length `factors`.
+    """
+
+    def __init__(self, in_features: int, out_features: int, factors: int = 8) -> None:
+        super().__init__()
+        if type(factors) is not int or factors < 1:
+            raise ConfigError(f"model.factors is {factors!r}; give a whole number from 1")
+        self.linear = Linear(in_features, out_features)
+        self.vectors = SparseLinear(in_features, out_features * factors, bias=False)
+        nn.init.normal_(self.vectors.weight, std=0.01)
+
+    def forward(self, x: Tensor) -> Tensor:
+        linear = self.linear(x)
+        # The sum over pairs is half of (the square of the sum, less the sum of the squares).
+        sums, squares = self._sums(x)
+        return linear + (sums.square() - squares).unflatten(1, (linear.shape[1], -1)).sum(2) / 2
+
+    @torch._disable_dynamo  # As in SparseLinear.
+    def _sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if x.layout == torch.strided:
+            return x @ self.vectors.weight, x.square() @ self.vectors.weight.square()
+        used, rows = self.vectors.gather(x)
+        squared = used._replace(values=used.values.square())
+        return product(used, rows), product(squared, rows.square())

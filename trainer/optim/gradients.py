@@ -1,0 +1,74 @@
+"""Scaling, clipping and converting gradients, sparse and dense alike."""
+
+import logging
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor
+
+from trainer.optim.lazy import LazyOptimizer
+from trainer.sparse.product import sum_repeats
+
+log = logging.getLogger("trainer")
+
+
+def _values(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """What each gradient stores. Repeats are summed first, or they would spoil a norm."""
+    found = []
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None:
+            if grad.is_sparse:
+                grad = parameter.grad = sum_repeats(grad)
+            found.append(grad.values() if grad.is_sparse else grad)
+    return found
+
+
+def scale_grads_(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
+    for values in _values(parameters):
+        values.mul_(factor)
+
+
+@torch.no_grad()
+def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
+    """As `torch.nn.utils.clip_grad_norm_`, but sparse gradients are taken and stay sparse."""
+    stored = _values(parameters)
+    norm = torch.nn.utils.get_total_norm(stored)
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for values in stored:
+        values.mul_(factor)
+    return norm
+
+
+class LayoutAdapter:
+    """Gives an optimizer its gradients in the layout that it can take."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.optimizer, self.noticed = optimizer, False
+
+    def __call__(self) -> None:
+        if isinstance(self.optimizer, LazyOptimizer):
+            return
+        for group in self.optimizer.param_groups:
+            for parameter in group["params"]:
+                if (grad := parameter.grad) is None:
+                    continue
+                if isinstance(self.optimizer, torch.optim.SparseAdam):
+                    parameter.grad = grad if grad.is_sparse else grad.to_sparse()
+                elif grad.is_sparse and not self._takes_sparse(group):
+                    self._notice()
+                    parameter.grad = grad.to_dense()
+
+    def _takes_sparse(self, group: dict[str, object]) -> bool:
+        # With momentum torch's SGD does run, but its sparse buffer grows without bound.
+        spoilers = ("weight_decay", "momentum", "fused", "foreach")
+        is_able = type(self.optimizer) in (torch.optim.SGD, torch.optim.Adagrad)
+        return is_able and not any(map(group.get, spoilers))
+
+    def _notice(self) -> None:
+        if not self.noticed:
+            self.noticed = True
+            log.warning(
+                f"{type(self.optimizer).__name__} cannot take sparse gradients as configured, so "
+                "it gets dense ones and each step costs the whole table. trainer.optim.SGD, "
+                "Adagrad and Adam touch only the batch's rows."
+            )

@@ -1,0 +1,117 @@
+"""Batches of sparse rows, assembled on the devices that use them."""
+
+import functools
+import logging
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.errors import ConfigError, DataError, PlacementError, suggest
+from trainer.placement import DeviceLike, concrete
+from trainer.sparse.dataset import SparseDataset
+from trainer.sparse.order import OrderedLoader
+from trainer.sparse.shards import Shards, even_sizes, spans
+from trainer.sparse.sources import RESIDENT_SHARE, Pending, Source, open_source, size_in_bytes
+from trainer.sparse.tensors import Csr
+
+log = logging.getLogger("trainer")
+LAYOUTS = ("csr", "coo", "dense")
+
+
+class SparseLoader(OrderedLoader):
+    """Yields `(x, y)`, or `x` alone if the dataset has no targets.
+
+    With a list of devices, `x` is `Shards` and `y` is on the first. With no device, batches are
+    built wherever the trainer runs, or else on the CPU. `resident` keeps the whole dataset on each
+    GPU; False streams it from the host, and None decides by the GPU's free memory.
+    """
+
+    def __init__(
+        self,
+        dataset: SparseDataset,
+        batch_size: int = 256,
+        device: DeviceLike | Sequence[DeviceLike] | None = None,
+        shuffle: bool = False,
+        seed: int = 0,
+        layout: str = "csr",
+        resident: bool | None = None,
+    ) -> None:
+        if not isinstance(dataset, SparseDataset):
+            raise DataError(
+                f"SparseLoader takes a SparseDataset, not a {type(dataset).__name__}; "
+                "wrap your data as SparseDataset(matrix, targets)"
+            )
+        if layout not in LAYOUTS:
+            raise ConfigError(f"layout={layout!r} is not known. {suggest(str(layout), LAYOUTS)}")
+        super().__init__(len(dataset), batch_size, shuffle, seed)
+        self.dataset, self.layout, self.resident = dataset, layout, resident
+        self._follows_trainer = device is None
+        self._sharded = isinstance(device, Sequence) and not isinstance(device, str)
+        wanted: Any = device if self._sharded else ["cpu" if device is None else device]
+        self.devices = [concrete(each) for each in wanted]
+        if not self.devices or len(set(self.devices)) < len(self.devices):
+            raise PlacementError(f"device={device} must name at least one device, each once")
+        self.resident_bytes: dict[torch.device, int] = {}
+
+    def place(self, devices: Sequence[torch.device], rank: int = 0, ranks: int = 1) -> None:
+        super().place(devices, rank, ranks)
+        if list(devices) == self.devices:
+            return
+        if self._follows_trainer:
+            self.devices, self._sharded = list(devices), len(devices) > 1
+            self.__dict__.pop("_sources", None)
+        elif any(device.type != "cpu" for device in self.devices) and self.devices != devices[:1]:
+            raise PlacementError(
+                f"the loader builds batches on {', '.join(map(str, self.devices))} but the trainer "
+                f"runs on {', '.join(map(str, devices))}; leave out the loader's device="
+            )
+
+    @functools.cached_property
+    def _sources(self) -> list[Source]:
+        """The features' source on each device, then the targets' on the first."""
+        data = self.dataset
+        wanted: list[tuple[Any, torch.device]] = [(data.features, each) for each in self.devices]
+        if data.stored_targets is not None:
+            wanted.append((data.stored_targets, self.devices[0]))
+        self.resident_bytes = {}
+        for gpu in (device for device in self.devices if device.type == "cuda"):
+            size = sum(size_in_bytes(stored, data) for stored, device in wanted if device == gpu)
+            if self._keeps(size, gpu):
+                self.resident_bytes[gpu] = size
+        return [open_source(stored, data, at, at in self.resident_bytes) for stored, at in wanted]
+
+    def _keeps(self, size: int, gpu: torch.device) -> bool:
+        if self.resident is not None:
+            return self.resident
+        if not (fits := size <= RESIDENT_SHARE * torch.cuda.mem_get_info(gpu)[0]):
+            log.info(f"Streaming {size:,} bytes of data to {gpu}: too many to keep there.")
+        return fits
+
+    def build(self, plan: list[np.ndarray]) -> Iterator[Any]:
+        # Each batch is ordered before the previous one is handed out, so a streamed copy runs
+        # beside the step.
+        previous = None
+        for rows in plan:
+            ordered = self._order(rows)
+            if previous is not None:
+                yield self._receive(previous)
+            previous = ordered
+        if previous is not None:
+            yield self._receive(previous)
+
+    def _order(self, rows: np.ndarray) -> list[Pending]:
+        shares = [rows[span] for span in spans(even_sizes(len(rows), len(self.devices)))]
+        return [source(each) for source, each in zip(self._sources, [*shares, rows], strict=False)]
+
+    def _receive(self, pending: list[Pending]) -> Any:
+        count = len(self.devices)
+        parts = [_tensor(each(), self.layout) for each in pending[:count]]
+        x = Shards(parts) if self._sharded else parts[0]
+        return (x, _tensor(pending[count](), "dense")) if len(pending) > count else x
+
+
+def _tensor(part: Csr | Tensor, layout: str) -> Tensor:
+    return part.as_layout(layout) if isinstance(part, Csr) else part
