@@ -1,0 +1,146 @@
+"""Saving tensors from any device, and sending them back there or elsewhere."""
+
+import copy
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.checkpoint import sealed
+from trainer.errors import CheckpointError, PlacementError
+from trainer.placement import Placement
+from trainer.placement.devices import CPU, describe_gpus, exists
+
+RESERVED = "__trainer__"
+VERSION = 1
+_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.device, torch.dtype, torch.Size)
+
+
+def _walk(function: Callable[[Tensor, str], Any], node: Any, where: str = "") -> Any:
+    """Map the tensors, in a fixed order, refusing whatever a safe `torch.load` would refuse."""
+    if type(node) in (Tensor, nn.Parameter):
+        return function(node, where)
+    if type(node) in _PLAIN:
+        return node
+    if type(node) is set and all(type(item) in _PLAIN for item in node):
+        return node
+    if type(node) in (list, tuple):
+        return type(node)(_walk(function, item, f"{where}/{i}") for i, item in enumerate(node))
+    if isinstance(node, dict):
+        # A copy keeps the `_metadata` of a state dict, which says how to read old layers.
+        result = copy.copy(node) if type(node) in (OrderedDict, Counter) else {}
+        for key, value in node.items():
+            result[_walk(function, key, where)] = _walk(function, value, f"{where}/{key}")
+        return result
+    if type(node).__module__ == "numpy" and not hasattr(node, "__len__"):
+        return _walk(function, node.item(), where)
+    raise CheckpointError(
+        f"cannot save the {type(node).__name__} at {where or '/'}: a checkpoint holds only tensors "
+        "and plain data (numbers, strings, bytes, lists, tuples, sets, dicts). Convert it first."
+    )
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
+
+
+def _rebuilt(tensor: Tensor, device: torch.device, memory: Tensor | None) -> Tensor:
+    """`tensor` on `device`: as a view of `memory`, which is a copy of its storage, if given."""
+    if memory is None:
+        result = tensor.detach().resolve_conj().resolve_neg().to(device)
+    else:
+        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        result = torch.empty(0, dtype=tensor.dtype, device=device)
+        result.set_(memory.untyped_storage(), *geometry)
+    if isinstance(tensor, nn.Parameter):
+        return nn.Parameter(result, tensor.requires_grad)
+    return result.requires_grad_(tensor.requires_grad)
+
+
+def _can_alias(tensor: Tensor) -> bool:
+    is_special = tensor.is_meta or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
+    return tensor.layout == torch.strided and tensor.numel() > 0 and not is_special
+
+
+def pack(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The content on the CPU, with each tensor's device and storage under the reserved key."""
+    if not isinstance(content, Mapping) or RESERVED in content:
+        raise CheckpointError(f"a checkpoint must be a dict, without the key {RESERVED!r}")
+    records: list[dict[str, Any]] = []
+    numbers: dict[tuple[torch.device, int], int] = {}
+    memories: dict[int, dict[torch.dtype, Tensor]] = {}
+    done: dict[Tensor, Tensor] = {}
+
+    def to_host(tensor: Tensor, where: str) -> Tensor:
+        number = memory = None
+        if _can_alias(tensor):
+            address = tensor.device, tensor.untyped_storage().data_ptr()
+            number = numbers.setdefault(address, len(numbers))
+            # torch.save refuses one storage under two dtypes, so each dtype gets a copy.
+            copies = memories.setdefault(number, {})
+            if tensor.dtype not in copies:
+                copies[tensor.dtype] = _bytes_of(tensor).to(CPU, copy=bool(copies))
+            memory = copies[tensor.dtype]
+        records.append({"path": where, "device": str(tensor.device), "storage": number})
+        if tensor not in done:
+            done[tensor] = _rebuilt(tensor, tensor.device if tensor.is_meta else CPU, memory)
+        return done[tensor]
+
+    packed = _walk(to_host, content if isinstance(content, dict) else dict(content))
+    packed[RESERVED] = {"version": VERSION, "devices": records, "checksum": "sha256"}
+    return packed
+
+
+def save_checkpoint(content: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
+    """Write nested tensors and plain data. The file is replaced whole or not at all."""
+    sealed.write(pack(content), Path(path))
+
+
+def read_on_host(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+    """The content with every tensor on the CPU, and the record of where each one was."""
+    content = sealed.read(path)
+    header = content.pop(RESERVED)
+    if header["version"] > VERSION:
+        raise CheckpointError(
+            f"{path} has format {header['version']}, and this release reads up to {VERSION}; "
+            "upgrade placed-trainer"
+        )
+    return content, header["devices"]
+
+
+def load_checkpoint(
+    path: str | os.PathLike[str], placement: Placement | None = None
+) -> dict[str, Any]:
+    """Each tensor goes to the device it was saved from, or straight to where `placement` says."""
+    content, records = read_on_host(Path(path))
+    placement = placement or Placement()
+    targets = {record["device"]: placement(record["device"]) for record in records}
+    if absent := {source: target for source, target in targets.items() if not exists(target)}:
+        repair = {
+            source: "cpu" if source in absent else target for source, target in targets.items()
+        }
+        raise PlacementError(
+            f"{path} needs {', '.join(sorted(set(map(str, absent.values()))))}. {describe_gpus()} "
+            f"Load it with placement={Placement(repair)!r}."
+        )
+    remaining = iter(records)
+    memories: dict[int, Tensor] = {}
+    done: dict[Tensor, Tensor] = {}
+
+    def to_target(tensor: Tensor, where: str) -> Tensor:
+        record = next(remaining)
+        device, number = (
+            tensor.device if tensor.is_meta else targets[record["device"]],
+            record["storage"],
+        )
+        if number is not None and number not in memories:
+            memories[number] = _bytes_of(tensor).to(device)
+        if tensor not in done:
+            done[tensor] = _rebuilt(tensor, device, memories.get(number))
+        return done[tensor]
+
+    return _walk(to_target, content)

@@ -1,0 +1,60 @@
+"""What callbacks see. Events are read-only and hold no reference to the trainer."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+Metrics = Mapping[str, float]
+
+
+@dataclass(frozen=True, slots=True)
+class RunStart:
+    devices: tuple[torch.device, ...]
+    step: int  # Above 0 when resuming.
+    total_steps: int | None
+    history: tuple[Metrics, ...]  # The rows of evaluations made before resuming.
+    folder: Path | None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    step: int  # Optimizer steps taken, this one included.
+    epoch: int  # Epochs finished.
+    loss: Tensor  # Still on its device: reading it makes the host wait for a GPU.
+    lr: float
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluation:
+    step: int
+    epoch: int
+    metrics: Metrics  # On the validation data; empty if there is none.
+    row: Metrics  # The row of history.csv: step, epoch, lr, train_* and val_*.
+    is_best: bool
+
+
+@dataclass(frozen=True, slots=True)
+class RunEnd:
+    step: int
+    reason: str  # max_epochs, max_steps, early_stopping, callback, signal or error.
+    best_step: int | None
+    history: tuple[Metrics, ...]
+
+
+class Callback:
+    """Observes a run, on rank 0. Returning True from a step or an evaluation asks it to stop."""
+
+    def on_run_start(self, event: RunStart) -> None:
+        pass
+
+    def on_step(self, event: Step) -> bool | None:
+        return None
+
+    def on_evaluation(self, event: Evaluation) -> bool | None:
+        return None
+
+    def on_run_end(self, event: RunEnd) -> None:
+        pass

@@ -1,0 +1,69 @@
+"""Signals, full devices and numbers that are no longer finite."""
+
+import contextlib
+import math
+import re
+import signal
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from trainer.errors import TrainingError
+
+_REPAIR = "Lower optimizer.lr, set trainer.clip_norm, or scale the data. Checkpoints are untouched."
+
+
+class Signals:
+    """Notes SIGTERM and Ctrl-C for the loop to act on. A later Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._since = math.inf
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():  # Python's rule.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        # A launcher passes on the Ctrl-C that its ranks have just had, so a quick second is the same.
+        if number == signal.SIGINT and time.monotonic() - self._since > 1:
+            raise KeyboardInterrupt
+        self.received, self._since = number, min(self._since, time.monotonic())
+
+
+@contextlib.contextmanager
+def explaining_full_device(devices: Sequence[torch.device]) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        named = re.search(r"GPU (\d+)", str(error))
+        device = f"cuda:{named[1]}" if named else devices[0]
+        raise TrainingError(
+            f"{device} is out of memory. Lower data.batch_size and raise trainer.accumulate, set "
+            "data.resident=false or trainer.precision=bf16, shrink the model, or name a freer GPU "
+            "in device_ids."
+        ) from error
+
+
+def require_finite_loss(loss_sum: float, step: int, kind: str = "training") -> None:
+    if not math.isfinite(loss_sum):
+        raise TrainingError(f"the {kind} loss became {loss_sum} by step {step}. {_REPAIR}")
+
+
+def require_finite_weights(module: nn.Module, step: int) -> None:
+    for name, weight in module.named_parameters():
+        # The extremes show any NaN or infinity, with no mask the size of a table.
+        is_real = weight.is_floating_point() and weight.layout == torch.strided and weight.numel()
+        if is_real and not all(end.isfinite() for end in torch.aminmax(weight.detach())):
+            raise TrainingError(f"{name} is not finite at step {step}. {_REPAIR}")

@@ -1,0 +1,52 @@
+"""The loop's options: the keys under `trainer.` in a config, and keywords of `Trainer`."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from trainer.errors import ConfigError, suggest
+
+DEFAULT_EPOCHS = 30
+PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass
+class Settings:
+    max_epochs: int | None = None
+    max_steps: int | None = None
+    accumulate: int = 1
+    clip_norm: float | None = None
+    precision: str = "fp32"
+    checkpoint_every: int | None = None
+    eval_every: int | None = None
+    monitor: str = "loss"
+    direction: str | None = None
+    patience: int | None = None
+    compile: bool = False
+
+    def __post_init__(self) -> None:
+        counts = "max_epochs max_steps accumulate checkpoint_every eval_every patience"
+        for name in counts.split():
+            value = getattr(self, name)
+            is_optional = name != "accumulate" and value is None
+            if not is_optional and (type(value) is not int or value < 1):
+                raise ConfigError(f"trainer.{name} is {value!r}; give a whole number from 1")
+        if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
+            raise ConfigError(f"trainer.clip_norm is {self.clip_norm!r}; give a number above 0")
+        if self.precision not in PRECISIONS:
+            raise ConfigError(
+                f"trainer.precision is {self.precision!r}. {suggest(str(self.precision), PRECISIONS)}"
+            )
+        if self.direction not in (None, "min", "max"):
+            raise ConfigError(f"trainer.direction is {self.direction!r}; give min or max")
+
+    @property
+    def epochs(self) -> int | None:
+        """The limit on epochs. The default one holds only if there is no other limit."""
+        return self.max_epochs or (None if self.max_steps else DEFAULT_EPOCHS)
+
+    def total_steps(self, batches: int | None) -> int | None:
+        """The most steps that a run can take, if that is known."""
+        by_epochs = self.epochs and batches and self.epochs * math.ceil(batches / self.accumulate)
+        return min(filter(None, (by_epochs, self.max_steps)), default=None)

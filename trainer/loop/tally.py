@@ -1,0 +1,46 @@
+"""Sums of losses and scalars that stay on the device until someone asks."""
+
+from collections import Counter
+
+import torch
+from torch import Tensor
+
+from trainer.parallel.strategies import OneDevice
+from trainer.tasks import StepOutput
+
+_COUNT = "/count"
+
+
+class Tally:
+    def __init__(self, strategy: OneDevice, sums: dict[str, float]) -> None:
+        self.strategy, self.sums = strategy, sums
+        self._pending: dict[str, list[Tensor | float]] = {}
+
+    def add(self, output: StepOutput) -> None:
+        self.note("loss", output.loss_sum.detach())
+        self.note(_COUNT, output.count)
+        for name, value in (output.scalars or {}).items():
+            self.note(name, (value.detach() if isinstance(value, Tensor) else value) * output.count)
+
+    def note(self, name: str, value: Tensor | float) -> None:
+        self._pending.setdefault(name, []).append(value)
+
+    def settle(self) -> None:
+        """Bring `sums` up to date, over all ranks. The host waits for the device here."""
+        own: Counter[str] = Counter()
+        for name, values in self._pending.items():
+            tensors = [value.reshape(()) for value in values if isinstance(value, Tensor)]
+            numbers = [value for value in values if not isinstance(value, Tensor)]
+            own[name] = sum(numbers + (torch.stack(tensors).tolist() if tensors else []))
+        self._pending.clear()
+        for sums in self.strategy.collect(dict(own)):
+            for name, value in sums.items():
+                self.sums[name] = self.sums.get(name, 0) + value
+
+    def take_means(self) -> dict[str, float]:
+        """The means so far. The sums start again."""
+        self.settle()
+        count = self.sums.pop(_COUNT, 0) or 1
+        means = {name: total / count for name, total in self.sums.items()}
+        self.sums.clear()
+        return means

@@ -1,0 +1,77 @@
+"""The task for a model that computes its own loss, as Hugging Face's do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import ConfigError, DataError
+from trainer.sparse.shards import count_rows
+from trainer.tasks.base import StepOutput, Task
+
+
+class ModelLoss(Task):
+    """Calls `model(**batch)` and takes the mean loss that it returns: bare, first, or as `loss`.
+
+    Uneven shards weigh right only if we know what that mean is over. It is taken to be the integer
+    labels in `batch[label_key]` other than `ignore_index`, or else the rows. Set `shifted` for a
+    language model that does not predict each row's first label.
+    """
+
+    def __init__(
+        self,
+        label_key: str = "labels",
+        ignore_index: int = -100,
+        shifted: bool = False,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(metrics)
+        self.label_key, self.ignore_index, self.shifted = label_key, ignore_index, shifted
+
+    def step(self, model: nn.Module, batch: Any) -> StepOutput:
+        output = _call(model, batch)
+        loss = output[0] if isinstance(output, tuple | list) else _field(output, "loss")
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise ConfigError(
+                f"task=model_loss found no scalar loss in the model's {type(output).__name__}; "
+                "return the mean loss itself, first in a tuple, or under the name loss"
+            )
+        loss, labels = loss.float().reshape(()), batch.get(self.label_key)
+        # Logits can be huge, so they leave the replica only if a metric wants them.
+        seen = (_logits(output, 1), labels) if self.metrics else ()
+        if not isinstance(labels, Tensor) or labels.is_floating_point():
+            rows = count_rows(batch) or 1
+            return StepOutput(loss * rows, rows, *seen)
+        count = ((labels[..., 1:] if self.shifted else labels) != self.ignore_index).sum()
+        # The mean over no labels is NaN.
+        return StepOutput(torch.where(count > 0, loss, 0.0) * count, count, *seen)
+
+    def predict(self, model: nn.Module, batch: Any) -> Tensor:
+        return _logits(_call(model, batch), int(self.label_key in batch))
+
+
+def _call(model: nn.Module, batch: Any) -> Any:
+    if not isinstance(batch, Mapping):
+        raise DataError(
+            f"task=model_loss passes the batch as keyword arguments, but it is a "
+            f"{type(batch).__name__}; make the dataset return a dict"
+        )
+    return model(**batch)
+
+
+def _field(output: Any, name: str) -> Any:
+    if isinstance(output, Tensor):
+        return output
+    return output.get(name) if isinstance(output, Mapping) else getattr(output, name, None)
+
+
+def _logits(output: Any, position: int) -> Tensor:
+    is_tuple = isinstance(output, tuple | list) and len(output) > position
+    logits = output[position] if is_tuple else _field(output, "logits")
+    if not isinstance(logits, Tensor) or logits.dim() == 0:
+        raise ConfigError(
+            "task=model_loss found no predictions in the model's output; "
+            "return them after the loss in a tuple, or under the name logits"
+        )
+    return logits

@@ -1,0 +1,161 @@
+"""Tasks for batches of `(inputs, targets)`."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from trainer.errors import ConfigError, DataError
+from trainer.tasks.base import StepOutput, Task
+
+
+class Supervised(Task):
+    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def step(self, model: nn.Module, batch: Any) -> StepOutput:
+        if not isinstance(batch, tuple | list) or len(batch) != 2:
+            raise DataError(
+                f"{type(self).__name__} takes batches of (inputs, targets), but got a "
+                f"{type(batch).__name__}. Give the data targets, or use task=model_loss or your "
+                "own Task."
+            )
+        inputs, targets = batch
+        outputs = _full_precision(model(inputs))
+        return StepOutput(self.loss_sum(outputs, targets), targets.shape[0], outputs, targets)
+
+    def predict(self, model: nn.Module, batch: Any) -> Tensor:
+        inputs = batch[0] if isinstance(batch, tuple | list) else batch
+        return self.scores(_full_precision(model(inputs)))
+
+    def _shaped_like(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Targets in the outputs' shape and dtype. Broadcasting would give a wrong loss."""
+        if outputs.numel() != targets.numel() or outputs.shape[0] != targets.shape[0]:
+            raise DataError(
+                f"{type(self).__name__} got outputs of shape {list(outputs.shape)} for targets of "
+                f"shape {list(targets.shape)}; give the model one output for each target"
+            )
+        return targets.to(outputs.dtype).reshape(outputs.shape)
+
+
+def _full_precision(outputs: Any) -> Tensor:
+    if not isinstance(outputs, Tensor):
+        raise ConfigError(
+            f"the model returned a {type(outputs).__name__}, not a tensor; "
+            "use task=model_loss or your own Task"
+        )
+    return outputs.float() if outputs.element_size() < 4 else outputs
+
+
+class _Weighted(Supervised):
+    class_weights: Tensor | None
+
+    def __init__(
+        self, class_weights: Sequence[float] | None = None, metrics: Mapping[str, Any] | None = None
+    ) -> None:
+        super().__init__(metrics)
+        weights = None if class_weights is None else torch.as_tensor(class_weights).float()
+        self.register_buffer("class_weights", weights, persistent=False)
+        self._checked: set[torch.device] = set()
+
+    def _weights(self, classes: int) -> Tensor | None:
+        if (weights := self.class_weights) is not None and weights.shape != (classes,):
+            raise ConfigError(
+                f"task.class_weights has {weights.numel()} entries for {classes} classes; "
+                "give one for each class, in sorted order"
+            )
+        return weights
+
+
+class Classification(_Weighted):
+    """Cross-entropy over class numbers from 0. Two classes take one logit or two.
+
+    `class_weights` multiply each row's loss; the mean is still over rows.
+    """
+
+    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        is_binary = outputs.dim() == 1 or outputs.shape[1] == 1
+        classes = 2 if is_binary else outputs.shape[1]
+        self._check(targets, classes)
+        weights = self._weights(classes)
+        if not is_binary:
+            numbers = targets.long().reshape(outputs.shape[:1] + outputs.shape[2:])
+            return F.cross_entropy(outputs, numbers, weights, reduction="sum")
+        labels = self._shaped_like(outputs, targets)
+        by_row = None if weights is None else weights[labels.long()]
+        return F.binary_cross_entropy_with_logits(outputs, labels, by_row, reduction="sum")
+
+    def _check(self, targets: Tensor, classes: int) -> None:
+        # Looking makes the host wait for a GPU, so only its first batch is seen there.
+        if not targets.is_cpu and targets.device in self._checked:
+            return
+        low, high = torch.aminmax(targets)
+        is_whole = not targets.is_floating_point() or targets.equal(targets.round())
+        if not (low.item() >= 0 and high.item() < classes and is_whole):
+            raise DataError(
+                f"the model scores {classes} classes, so targets must be whole numbers from 0 to "
+                f"{classes - 1}, but they run from {low.item()} to {high.item()}. Number them with "
+                "numpy.unique(labels, return_inverse=True), or use task=regression."
+            )
+        self._checked.add(targets.device)
+
+    def scores(self, predictions: Tensor) -> Tensor:
+        """Probabilities: of class 1 if there are two classes, else of each class."""
+        logits = predictions.double()  # In float32, confident rows would tie at 1.
+        if logits.dim() == 1 or logits.shape[1] == 1:
+            return logits.sigmoid().flatten()
+        probabilities = logits.softmax(1)
+        return probabilities[:, 1] if logits.shape[1] == 2 and logits.dim() == 2 else probabilities
+
+    def default_metrics(self, scores: Tensor) -> dict[str, Any]:
+        from trainer.tasks import metrics
+
+        return (
+            metrics.for_two_classes() if scores.dim() == 1 else metrics.for_classes(scores.shape[1])
+        )
+
+
+class Multilabel(_Weighted):
+    """One yes-or-no decision for each label. `class_weights` multiply the loss of each yes."""
+
+    labels = "sets"
+
+    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.binary_cross_entropy_with_logits(
+            outputs,
+            self._shaped_like(outputs, targets),
+            reduction="sum",
+            pos_weight=self._weights(outputs.shape[-1]),
+        )
+
+    def scores(self, predictions: Tensor) -> Tensor:
+        return predictions.double().sigmoid()
+
+    def default_metrics(self, scores: Tensor) -> dict[str, Any]:
+        from trainer.tasks import metrics
+
+        return metrics.for_label_sets()
+
+
+class Regression(Supervised):
+    """Squared error, summed over a row's outputs."""
+
+    labels = "values"
+
+    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if not targets.is_floating_point():
+            raise DataError(
+                f"Regression got {targets.dtype} targets, which stand for class numbers. Read the "
+                "file with labels='values', or give the targets a floating-point dtype."
+            )
+        return F.mse_loss(outputs, self._shaped_like(outputs, targets), reduction="sum")
+
+    def scores(self, predictions: Tensor) -> Tensor:
+        return predictions.squeeze(1) if predictions.dim() == 2 else predictions
+
+    def default_metrics(self, scores: Tensor) -> dict[str, Any]:
+        from trainer.tasks import metrics
+
+        return metrics.for_values()
