@@ -1,0 +1,7 @@
+# @package _global_
+# The same launcher as slurm.yaml, with a process on this machine for each job.
+defaults:
+  - override /hydra/launcher: submitit_local
+
+hydra:
+  mode: MULTIRUN

@@ -1,0 +1,7 @@
+_target_: trainer.readers.synthetic.Synthetic
+train: train
+test: test
+rows: 8000
+features: 1000
+nonzeros: 20
+classes: 2

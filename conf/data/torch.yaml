@@ -1,0 +1,3 @@
+_target_: trainer.readers.torch_data.TorchData
+num_workers: 0
+collate_fn: null

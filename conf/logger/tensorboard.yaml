@@ -1,0 +1,2 @@
+_target_: trainer.reporting.TensorBoard
+every: 50

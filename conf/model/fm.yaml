@@ -1,0 +1,2 @@
+_target_: trainer.models.FactorizationMachine
+factors: 8

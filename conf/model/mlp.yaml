@@ -1,0 +1,3 @@
+_target_: trainer.models.MLP
+hidden: [64]
+dropout: 0.0

@@ -1,0 +1,2 @@
+_target_: trainer.optim.Adagrad
+lr: 0.1

@@ -1,0 +1,2 @@
+_target_: trainer.optim.Adam
+lr: 0.001

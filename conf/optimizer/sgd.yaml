@@ -1,0 +1,2 @@
+_target_: trainer.optim.SGD
+lr: 0.1

@@ -1,0 +1,2 @@
+_target_: trainer.optim.WarmupCosine
+warmup_steps: 0

@@ -1,0 +1,105 @@
+"""The command line, read just far enough to choose the base config and the run's folder."""
+
+import argparse
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.core.override_parser.types import Override, Quote, QuotedString
+from hydra.errors import HydraException
+
+from trainer.errors import ConfigError
+from trainer.experiment.schema import CONF
+
+
+def quoted(text: str) -> str:
+    """`text` as a Hydra value that means exactly that."""
+    if re.fullmatch(r"/[\w/.-]*", text, re.ASCII):
+        return text
+    return QuotedString(text.replace("${", "\\${"), Quote.double).with_quotes()
+
+
+def _parse(text: str) -> Override:
+    parser = OverridesParser.create()
+    key, _, value = text.partition("=")
+    try:
+        return parser.parse_overrides([text])[0]
+    except HydraException:
+        # A file's name may hold what Hydra's grammar does not, such as an accent or a bracket.
+        if value and value[0] not in "[{'\"" and "," not in value and key.isascii():
+            try:
+                return parser.parse_overrides([f"{key}={quoted(value)}"])[0]
+            except HydraException:
+                pass
+    raise ConfigError(
+        f"cannot read the argument {text!r}. Write key=value; quote a list for the shell, as in "
+        """'device_ids=[1,0]', and unusual text for Hydra, as in 'data.text=["née"]'."""
+    )
+
+
+class Arguments:
+    def __init__(self, argv: Sequence[str]) -> None:
+        # Only the flags that take a value have to be known, to tell those from overrides.
+        parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+        for names in (
+            "-cd --config-dir",
+            "-cp --config-path",
+            "-cn --config-name",
+            "-c --cfg",
+            "-p --package",
+        ):
+            parser.add_argument(*names.split())
+        parser.add_argument("-i", "--info", nargs="?", const="all")
+        known, rest = parser.parse_known_args(argv)
+        if known.config_path:  # Hydra would look for it inside this package.
+            known.config_path = Path(known.config_path).resolve()
+        self.flags = [f"--{name.replace('_', '-')}={v}" for name, v in vars(known).items() if v]
+        self.flags += [text for text in rest if text.startswith("-")]
+        self.overrides = [_parse(text) for text in rest if not text.startswith("-")]
+        folders = [Path(each) for each in (known.config_dir, known.config_path) if each]
+        if known.config_dir and not known.config_path:
+            _refuse_shadowed(Path(known.config_dir))
+        self.groups = {
+            path.parent.relative_to(folder).as_posix()
+            for folder in (CONF, *folders)
+            for path in folder.glob("*/**/*.yaml")
+        }
+
+    def value(self, key: str) -> Any:
+        """What the last override of `key` sets it to."""
+        given = [each for each in self.overrides if each.key_or_group == key]
+        if not given or given[-1].is_delete():
+            return None
+        if given[-1].is_sweep_override():
+            raise ConfigError(f"{given[-1].input_line} is a sweep; run it once for each {key}")
+        return given[-1].value()
+
+    def sets(self, key: str) -> bool:
+        return any(each.key_or_group == key for each in self.overrides)
+
+    def for_hydra(self) -> list[str]:
+        """Overrides that work with or without a `+`. The schema, not Hydra, catches the typos."""
+        texts = []
+        for each in self.overrides:
+            key, text = each.key_or_group, str(each.input_line)
+            if each.is_delete() or key.startswith("hydra") or each.package:
+                texts.append(text)
+            elif key in self.groups and not isinstance(_plain(each), dict):
+                texts.append(text.lstrip("+") if (CONF / key).is_dir() else f"+{text.lstrip('+')}")
+            else:
+                texts.append(f"++{text.lstrip('+')}")
+        return texts
+
+
+def _plain(override: Override) -> Any:
+    return None if override.is_sweep_override() else override.value()
+
+
+def _refuse_shadowed(folder: Path) -> None:
+    for path in sorted(folder.glob("**/*.yaml")):
+        if (CONF / path.relative_to(folder)).exists() and folder.resolve() != CONF:
+            raise ConfigError(
+                f"{path} has the name of a built-in config, so Hydra would ignore it; rename it"
+            )

@@ -1,0 +1,48 @@
+"""The config that overrides apply to: the defaults, or the one saved with a run."""
+
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from trainer.checkpoint.folder import Checkpoints, best_file, read_newest
+from trainer.checkpoint.storage import read_on_host
+from trainer.cli.arguments import Arguments, quoted
+from trainer.experiment.schema import CONF
+from trainer.experiment.stored import escaped, stored_config
+
+
+def choose_base(arguments: Arguments) -> tuple[str, list[str]]:
+    """The name of the primary config, and overrides to put before the user's."""
+    resume, checkpoint = arguments.value("resume"), arguments.value("checkpoint")
+    if resume not in (None, "auto"):
+        path = Path(str(resume))
+        saved = stored_config(read_newest(path), path) | {"checkpoint": None}
+        run = Checkpoints.around(path)
+        folder = [f"hydra.run.dir={quoted(str(run.run))}"] if run else []
+        return _register(saved, arguments), folder
+    if checkpoint is not None and arguments.value("mode") in ("evaluate", "predict"):
+        path = best_file(Path(str(checkpoint)))
+        saved = stored_config(read_on_host(path)[0], path)
+        # Neither the training data nor the training devices are needed.
+        needed = {"model": saved["model"], "task": saved["task"], "seed": saved["seed"]}
+        needed["data"] = saved["data"] | {"train": None, "val": None}
+        needed["trainer"] = {"precision": saved["trainer"]["precision"]}
+        return _register(needed, arguments), []
+    return "config", []
+
+
+def _register(saved: dict[str, Any], arguments: Arguments) -> str:
+    base: Any = OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))
+    for choice in base["defaults"]:
+        if isinstance(choice, dict) and not (group := next(iter(choice))).startswith("override"):
+            choice[group] = None
+            if arguments.sets(group):  # Chosen anew, so nothing of the old choice may remain.
+                saved.pop(group, None)
+    if arguments.sets("device_ids") or arguments.sets("strategy"):
+        saved.pop("processes", None)
+    if arguments.value("processes"):
+        saved.pop("device_ids", None)
+    ConfigStore.instance().store("saved_run", base | escaped(saved))
+    return "saved_run"

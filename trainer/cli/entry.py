@@ -1,0 +1,72 @@
+"""Picks the base config and the folder, lets Hydra compose, and prints mistakes as one message."""
+
+import os
+import re
+import secrets
+import shlex
+import signal
+import sys
+import time
+import traceback
+
+import hydra
+from hydra.errors import HydraException, MissingConfigException
+from omegaconf.errors import OmegaConfBaseException
+from yaml import YAMLError
+
+from trainer.cli.arguments import Arguments
+from trainer.cli.bases import choose_base
+from trainer.cli.job import job
+from trainer.errors import TrainerError, suggest
+from trainer.experiment.notices import show_notices
+from trainer.experiment.run import run
+from trainer.experiment.schema import CONF
+from trainer.parallel.distributed import global_rank
+from trainer.placement.devices import AbsentDeviceError
+
+
+def main() -> None:
+    typed = sys.argv[1:]
+    try:
+        _compose_and_run(Arguments(typed))
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)
+    except AbsentDeviceError as error:
+        kept = [text for text in typed if not text.lstrip("+").startswith("simulate=")]
+        command = shlex.join(["python", "-m", "trainer", *kept, "simulate=true"])
+        sys.exit(f"Error: {error}\nTo rehearse the run on simulated GPUs:\n  {command}")
+    except TrainerError as error:
+        sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+    except (HydraException, OmegaConfBaseException, YAMLError) as error:
+        if _passed_through_a_run(error):
+            raise
+        sys.exit(f"Error: {_explain(error)}")
+
+
+def _compose_and_run(arguments: Arguments) -> None:
+    show_notices()
+    name, overrides = choose_base(arguments)
+    overrides += arguments.for_hydra()
+    if global_rank() > 0:
+        overrides.append("hydra.run.dir=.")  # Only rank 0 has a folder, and this one exists.
+    os.environ["TRAINER_RUN_NAME"] = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand errors to us, unprinted.
+    sys.argv[1:] = [*overrides, *arguments.flags]
+    hydra.main(str(CONF), name, version_base="1.3")(job)()
+
+
+def _passed_through_a_run(error: BaseException) -> bool:
+    """Whether it came out of the user's own code, which may use Hydra or YAML too."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is run.__code__ for frame, _ in frames)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, MissingConfigException) and error.options:
+        group, _, name = str(error.missing_cfg_file).rpartition("/")
+        return f"{group}={name} is not a known choice. {suggest(name, error.options)}"
+    # What follows these words is about Hydra's insides.
+    text = re.split(r"\n\s*(?:Config search path|object_type=)", str(error))[0].strip()
+    if error.__cause__ is not None and isinstance(error, HydraException):
+        text += f": {str(error.__cause__).splitlines()[0]}"
+    return text

@@ -1,0 +1,88 @@
+"""Turning a `_target_` and its keys into an object, with mistakes reported by key."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+
+from trainer.errors import ConfigError, suggest
+from trainer.experiment.stored import require_named
+
+_SPECIAL = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
+
+
+def locate(node: Any, key: str) -> Callable[..., Any]:
+    """What `node["_target_"]` names."""
+    if not isinstance(node, Mapping) or not isinstance(target := node.get("_target_"), str):
+        raise ConfigError(f"{key} is {node!r}; give {key}._target_, the dotted path of a class")
+    require_named({"_target_": target}, f"{key}.")
+    try:
+        # Through Hydra, so that its list of forbidden targets holds.
+        return instantiate({"_target_": target, "_partial_": True}).func  # type: ignore[no-any-return]
+    except InstantiationException as error:
+        cause: BaseException = error
+        while cause.__cause__:
+            cause = cause.__cause__
+        if _arose_in_module(cause):
+            raise cause from None
+        raise ConfigError(
+            f"{key}._target_={target} cannot be used: {str(cause).splitlines()[0]}. Give a "
+            "dotted path such as my_models.Net, importable from the current folder."
+        ) from None
+
+
+def _arose_in_module(error: BaseException) -> bool:
+    """Whether the user's module was found, and then failed while it was being imported."""
+    frames = inspect.getinnerframes(error.__traceback__, 0) if error.__traceback__ else []
+    return isinstance(error, SyntaxError) or any(each.function == "<module>" for each in frames)
+
+
+def parameters_of(target: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(target).parameters
+    except ValueError:  # A built-in function.
+        return {"": inspect.Parameter("options", inspect.Parameter.VAR_KEYWORD)}
+
+
+def check_keys(node: Any, key: str, siblings: Iterable[str] = ()) -> Callable[..., Any]:
+    """The target, after checking that it takes every key of `node`."""
+    target = locate(node, key)
+    parameters = parameters_of(target)
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        for name in (name for name in node if name not in parameters and name not in _SPECIAL):
+            choices = [*parameters, *siblings]
+            hint = suggest(str(name), choices).replace("mean ", f"mean {key}.")
+            raise ConfigError(f"{key}.{name} is not an option of {node['_target_']}. {hint}")
+    return target
+
+
+def factory(node: Any, key: str) -> "functools.partial[Any]":
+    """The target with its arguments, which are built in turn."""
+    target = check_keys(node, key)
+    make = _nested if node.get("_recursive_", True) else lambda value, _: value
+    options = {name: make(v, f"{key}.{name}") for name, v in node.items() if name not in _SPECIAL}
+    return functools.partial(target, *make(node.get("_args_", []), f"{key}._args_"), **options)
+
+
+def build(node: Any, key: str, **supplied: Any) -> Any:
+    make = factory(node, key)
+    try:
+        inspect.signature(make.func).bind(*make.args, **make.keywords | supplied)
+    except TypeError as error:
+        raise ConfigError(f"{node['_target_']} is {error}; set it under {key}.") from None
+    except ValueError:
+        pass  # A built-in function has no signature to check against.
+    return make(**supplied)
+
+
+def _nested(value: Any, key: str) -> Any:
+    if isinstance(value, list):
+        return [_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
+    if not isinstance(value, Mapping):
+        return value
+    if "_target_" in value:
+        return factory(value, key) if value.get("_partial_") else build(value, key)
+    return {name: _nested(item, f"{key}.{name}") for name, item in value.items()}

@@ -1,0 +1,103 @@
+"""The `data` part of a config, as datasets and loaders."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import ConfigError, DataError
+from trainer.experiment import components
+from trainer.experiment.schema import DATA_KEYS, Config, Data
+from trainer.readers import Reader
+from trainer.readers.torch_data import TorchData
+from trainer.sparse import SparseDataset, SparseLoader
+
+PARTS = ("train", "val", "test")
+
+
+def check_data(data: Data) -> None:
+    """Refuse unknown keys, and make paths absolute so that a resume works from any folder."""
+    kind = components.check_keys(data.reader, "data", DATA_KEYS)
+    if isinstance(kind, type) and issubclass(kind, Reader):
+        for part in PARTS:
+            source = getattr(data, part)
+            if isinstance(source, dict):
+                raise ConfigError(f"data.{part} is {source}; give a path, or use data=torch")
+            if isinstance(source, list):
+                setattr(data, part, [_absolute(path) for path in source])
+            elif source is not None:
+                setattr(data, part, _absolute(source))
+
+
+def _absolute(path: Any) -> str:
+    return os.path.abspath(os.path.expanduser(str(path)))
+
+
+def make_reader(config: Config) -> Any:
+    options = dict(config.data.reader)
+    if isinstance(path := options.get("collate_fn"), str):
+        options["collate_fn"] = {"_target_": path, "_partial_": True}
+    labels = getattr(components.locate(config.task, "task"), "labels", "classes")
+    return components.build(options, "data", labels=labels)
+
+
+class Datasets:
+    def __init__(self, config: Config) -> None:
+        self.data, self.seed, self.reader = config.data, config.seed, make_reader(config)
+
+    def training(self) -> tuple[Any, Any]:
+        """The training and validation sets. It fits the reader."""
+        train, val = self.reader.fit(self._source("train"), self._split)
+        return train, val if self.data.val is None else self.read("val")
+
+    def read(self, part: str, labelled: bool = True) -> Any:
+        return self.reader.read(self._source(part), labelled=labelled)
+
+    def _source(self, part: str) -> Any:
+        source = getattr(self.data, part)
+        if source is None:
+            example = "._target_=my_data.Rows" if isinstance(self.reader, TorchData) else "=FILE"
+            raise ConfigError(f"data.{part} is not set; add data.{part}{example}")
+        return components.build(source, f"data.{part}") if isinstance(source, dict) else source
+
+    def _split(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
+        fraction = self.data.val_fraction if self.data.val is None else 0
+        held = max(round(rows * fraction), 1) if fraction else 0
+        if held >= rows:
+            raise DataError(
+                f"data.train has {rows} row(s), so data.val_fraction={fraction} leaves none to "
+                "train on; give more rows, or set data.val_fraction=0"
+            )
+        is_held = np.arange(rows) >= rows - held
+        if self.data.val_split == "random":
+            np.random.default_rng(self.seed).shuffle(is_held)
+        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+    def loader(self, dataset: Any, is_training: bool = False) -> Iterable[Any]:
+        data, shuffle = self.data, is_training and self.data.shuffle
+        if isinstance(dataset, SparseDataset):
+            order = data.batch_size, None, shuffle, self.seed
+            return SparseLoader(dataset, *order, data.layout, data.resident)
+        return self.reader.loader(dataset, data.batch_size, shuffle, self.seed)  # type: ignore[no-any-return]
+
+    def size(self, name: str) -> int:
+        """`in_features` or `out_features`, as the training data has them."""
+        reader = self.reader
+        if name == "in_features":
+            return int(reader.width)
+        count = (
+            reader.count_outputs() if isinstance(reader, TorchData) else len(reader.classes or [0])
+        )
+        return 1 if count == 2 and reader.labels == "classes" else count
+
+
+def balanced_weights(dataset: Any, labels: str) -> list[float]:
+    """Class weights under which every class, or each label's yes and no, count the same."""
+    if not isinstance(dataset, SparseDataset) or dataset.classes is None:
+        raise ConfigError("task.class_weights=balanced needs a data file; give a list of weights")
+    if labels == "sets":
+        counts = np.maximum(dataset.targets.sum(axis=0), 1)
+        return (np.maximum(len(dataset) - counts, 1) / counts).tolist()  # type: ignore[no-any-return]
+    counts = np.bincount(dataset.targets, minlength=len(dataset.classes))
+    return (len(dataset) / len(counts) / np.maximum(counts, 1)).tolist()  # type: ignore[no-any-return]

@@ -1,0 +1,116 @@
+"""A run's devices: simulating them, the plan at the start, and what they held at the end."""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import psutil
+import torch
+from torch import Tensor
+
+from trainer import events
+from trainer.errors import ConfigError
+from trainer.experiment.schema import Config
+from trainer.loop import Trainer
+from trainer.parallel.distributed import in_job, local_rank
+from trainer.placement import tensors_in
+from trainer.reporting.tables import show_table, size
+
+MOST_SIMULATED = 64
+
+
+@contextlib.contextmanager
+def rehearsal(config: Config) -> Iterator[Any]:
+    """The simulation that `simulate=true` asks for, or None. Only this process's GPUs may be used."""
+    ids = [0] if config.device_ids is None else config.device_ids
+    if not config.simulate:
+        yield None
+        return
+    if (count := max(ids, default=0) + 1) > MOST_SIMULATED:
+        raise ConfigError(
+            f"device_ids={ids} is past the {MOST_SIMULATED} GPUs that can be simulated"
+        )
+    from trainer.simulation import simulate
+
+    is_rank = config.strategy == "ddp" and in_job()
+    with simulate(count, allowed=ids[local_rank() :][:1] if is_rank else ids) as simulation:
+        yield simulation
+
+
+def plan_rows(devices: Sequence[torch.device], rank: int | None) -> list[dict[str, str]]:
+    rows = []
+    for position, device in enumerate(devices):
+        role = "replica" if position else "model, optimizer" + ", outputs" * (len(devices) > 1)
+        if device.type == "cuda":
+            name, free = torch.cuda.get_device_name(device), torch.cuda.mem_get_info(device)[0]
+        else:
+            name, free = f"{torch.get_num_threads()} thread(s)", psutil.virtual_memory().available
+        role = role if rank is None else f"rank {rank}: {role}"
+        rows.append({"device": str(device), "name": name, "free": size(free), "role": role})
+    return rows
+
+
+class Traffic(events.Callback):
+    """Counts the bytes between simulated GPUs in training steps, leaving evaluation out."""
+
+    def __init__(self, simulation: Any) -> None:
+        self.simulation, self.total, self.steps, self.mark = simulation, 0, 0, 0
+
+    def on_run_start(self, event: Any) -> None:
+        self.mark = self.simulation.bytes_between_gpus
+
+    on_evaluation = on_run_start
+
+    def on_step(self, event: events.Step) -> None:
+        self.total += self.simulation.bytes_between_gpus - self.mark
+        self.steps += 1
+        self.mark = self.simulation.bytes_between_gpus
+
+
+def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
+    here = [tensor for tensor in tensors if tensor.device == device]
+    stored = [
+        t if t.layout == torch.strided else t.to_sparse_coo().coalesce().values() for t in here
+    ]
+    return sum(tensor.nbytes for tensor in stored)
+
+
+def placement_report(
+    trainer: Trainer, loaders: Sequence[Any], traffic: Traffic | None
+) -> dict[str, Any]:
+    work, optimizer = trainer.strategy.work, trainer.optimizer
+    state = tensors_in(list(optimizer.state.values())) if optimizer else []
+    resident = [getattr(loader, "resident_bytes", {}) for loader in loaders]
+    own = [
+        {
+            "device": str(device),
+            "rank": trainer.strategy.rank,
+            "parameter_bytes": _bytes_on(device, work.parameters()),
+            "buffer_bytes": _bytes_on(device, work.buffers()),
+            "optimizer_bytes": _bytes_on(device, state),
+            "data_bytes": sum(sizes.get(device, 0) for sizes in resident),
+            "peak_bytes": torch.cuda.max_memory_allocated(device)
+            if device.type == "cuda"
+            else None,
+        }
+        for device in trainer.devices
+    ]
+    rows = [row for rank in trainer.strategy.collect(own) for row in rank]
+    report: dict[str, Any] = {"simulated": traffic is not None, "devices": rows}
+    if traffic:
+        report["bytes_between_gpus_per_step"] = round(traffic.total / max(traffic.steps, 1))
+    return report
+
+
+def show_placement(report: dict[str, Any]) -> None:
+    names = {"parameter": "parameters", "buffer": "buffers", "optimizer": "optimizer state"}
+    names |= {"data": "data", "peak": "estimated peak" if report["simulated"] else "peak"}
+    if gpus := [row for row in report["devices"] if row["peak_bytes"] is not None]:
+        show_table(
+            [
+                {"device": row["device"]} | {n: size(row[f"{k}_bytes"]) for k, n in names.items()}
+                for row in gpus
+            ]
+        )
+    if (moved := report.get("bytes_between_gpus_per_step")) is not None:
+        print(f"Simulated run. Moved between GPUs in each step: {size(moved)}.")

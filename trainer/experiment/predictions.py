@@ -1,0 +1,68 @@
+"""Scores as the training file's own labels."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trainer.errors import ConfigError
+from trainer.tasks import Classification, Multilabel, Task
+
+TOP_LABELS = 5  # A file can have a million labels, so only the best few get columns.
+
+
+def labels_for(scores: Tensor, task: Task, classes: Sequence[Any] | None) -> Any:
+    """An array of labels; a list of label lists for label sets; for other tasks, the scores."""
+    values = scores.numpy()
+    if isinstance(task, Multilabel):
+        names = classes or range(values.shape[1])
+        return [[names[column] for column in np.flatnonzero(row > 0.5)] for row in values]
+    if not _scores_classes(scores, task, classes):
+        return values
+    chosen = (values > 0.5).astype(int) if values.ndim == 1 else values.argmax(1)
+    return chosen if classes is None else np.array(classes)[chosen]
+
+
+def _scores_classes(scores: Tensor, task: Task, classes: Sequence[Any] | None) -> bool:
+    has_one_each = classes is not None and scores.shape[1:] == (len(classes),)
+    return isinstance(task, Classification) or (task.labels == "classes" and has_one_each)
+
+
+def prediction_rows(
+    batches: Iterable[Any], task: Task, classes: Sequence[Any] | None
+) -> Iterator[list[Any]]:
+    """The header of predictions.csv, then a row for each input row."""
+    for position, scores in enumerate(batches):
+        if not isinstance(scores, Tensor) or scores.dim() not in (1, 2):
+            raise ConfigError(
+                "predictions.csv needs a number or a vector for each row; for other "
+                f"predictions, such as {type(task).__name__}'s, call Trainer.predict from Python"
+            )
+        columns = _columns(scores, task, classes)
+        if position == 0:
+            yield list(columns)
+        yield from map(list, zip(*columns.values(), strict=True))
+
+
+def _columns(scores: Tensor, task: Task, classes: Sequence[Any] | None) -> dict[str, Any]:
+    labels = labels_for(scores, task, classes)
+    table = scores.reshape(len(scores), -1)
+    rounded = table.float() if table.is_floating_point() else table  # Its digits are the true ones.
+    if isinstance(task, Multilabel):
+        names, best = (
+            classes or range(table.shape[1]),
+            rounded.topk(min(TOP_LABELS, table.shape[1])),
+        )
+        columns: dict[str, Any] = {"prediction": [",".join(map(str, row)) for row in labels]}
+        for rank in range(best.values.shape[1]):
+            columns[f"label_{rank + 1}"] = [names[at] for at in best.indices[:, rank].tolist()]
+            columns[f"score_{rank + 1}"] = best.values[:, rank].numpy()
+        return columns
+    by_column = rounded.T.numpy()
+    if not _scores_classes(scores, task, classes):
+        return {f"prediction_{at}" if at else "prediction": v for at, v in enumerate(by_column)}
+    # With two classes, the one score is the second's.
+    names = list(classes or range(max(len(by_column), 2)))[-len(by_column) :]
+    scored = {f"score_{name}": values for name, values in zip(names, by_column, strict=True)}
+    return {"prediction": labels.tolist(), **scored}

@@ -1,0 +1,90 @@
+"""Starting a run's own ranks on this machine, and reporting the one that failed first."""
+
+import contextlib
+import logging
+import os
+import pickle
+import signal
+import sys
+import tempfile
+import time
+import traceback
+import uuid
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.elastic.multiprocessing.api import SignalException
+from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.launcher.api import LaunchConfig, elastic_launch
+
+from trainer.errors import Interrupted, TrainerError, TrainingError
+from trainer.experiment.devices import rehearsal
+from trainer.experiment.modes import Outcome, run_here
+from trainer.experiment.notices import show_notices
+from trainer.experiment.schema import Config
+from trainer.placement import resolve_device_ids
+
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")]
+_GRACE_SECONDS = 3
+
+
+def launch(config: Config, folder: Path) -> Outcome:
+    with rehearsal(config):
+        count = config.processes or len(resolve_device_ids(config.device_ids))
+    job = LaunchConfig(
+        min_nodes=1,
+        max_nodes=1,
+        nproc_per_node=count,
+        run_id=uuid.uuid4().hex,
+        rdzv_backend="c10d",
+        rdzv_endpoint="localhost:0",
+        local_addr="localhost",
+        max_restarts=0,
+    )
+    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # One message is enough.
+    threads = max(torch.get_num_threads() // count, 1)
+    with contextlib.ExitStack() as stack:
+        for number in _SIGNALS:  # The launcher leaves its own handlers behind.
+            stack.callback(signal.signal, number, signal.getsignal(number))
+        reports = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        try:
+            return elastic_launch(job, _rank)(config, folder, threads, reports)[0]  # type: ignore[no-any-return]
+        except SignalException as stopped:
+            raise Interrupted(int(stopped.sigval)) from None
+        except ChildFailedError as failure:
+            raise _first_error(failure, reports) from None
+
+
+def _first_error(failure: ChildFailedError, reports: Path) -> BaseException:
+    rank, first = failure.get_first_failure()
+    if (report := reports / str(rank)).exists():
+        error = pickle.loads(report.read_bytes())  # Written by our own rank, in a private folder.
+        return Interrupted(error) if isinstance(error, int) else error  # type: ignore[no-any-return]
+    cause = first.signal_name() if first.exitcode < 0 else f"status {first.exitcode}"
+    return TrainingError(f"rank {rank} died ({cause}). Continue with resume=RUN_DIR.")
+
+
+def _rank(config: Config, folder: Path, threads: int, reports: Path) -> Outcome:
+    torch.set_num_threads(threads)
+    show_notices()
+    report: BaseException | int
+    try:
+        outcome = run_here(config, folder)
+        dist.destroy_process_group()
+        return outcome
+    except Interrupted as stopped:
+        report = stopped.signal
+    except KeyboardInterrupt:
+        report = int(signal.SIGINT)
+    except TrainerError as error:
+        report = (
+            error if type(error).__module__ == TrainerError.__module__ else TrainerError(str(error))
+        )
+    except Exception as error:
+        if isinstance(error, dist.DistError) or "gloo" in str(error).lower():
+            time.sleep(_GRACE_SECONDS)  # Most likely a peer has died: let its error be the one.
+        report = TrainingError(f"rank {os.environ['RANK']} failed:\n{traceback.format_exc()}")
+    (reports / os.environ["RANK"]).write_bytes(pickle.dumps(report))
+    sys.stdout.flush()
+    os._exit(1)  # An orderly exit could wait for peers that wait for us.

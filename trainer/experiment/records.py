@@ -1,0 +1,56 @@
+"""The files that say what a run was and how it ended."""
+
+import contextlib
+import importlib.metadata
+import json
+import math
+import platform
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import filelock
+from omegaconf import OmegaConf
+
+from trainer.errors import ConfigError
+from trainer.experiment.schema import Config
+from trainer.experiment.stored import escaped
+
+_PACKAGES = "placed-trainer torch numpy scipy numba torchmetrics hydra-core duckdb scikit-learn"
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, Mapping):
+        return {name: _finite(item) for name, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(_finite(content), indent=2) + "\n", encoding="utf-8")
+
+
+def write_provenance(folder: Path, config: Config, facts: Mapping[str, Any]) -> None:
+    """`config.yaml` and `run.json`: what it takes to reproduce the run."""
+    versions = {"python": platform.python_version()}
+    for name in _PACKAGES.split():
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[name] = importlib.metadata.version(name)
+    OmegaConf.save(escaped(config.to_plain()), folder / "config.yaml")
+    known = {"arguments": sys.argv[1:], "simulated": config.simulate, "versions": versions}
+    write_json(folder / "run.json", {**known, **facts})
+
+
+@contextlib.contextmanager
+def sole_writer(folder: Path) -> Iterator[None]:
+    """The system drops the lock when the process dies, so a killed run never blocks its resume."""
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        held = filelock.FileLock(folder / ".lock").acquire(timeout=2)
+    except filelock.Timeout:
+        raise ConfigError(
+            f"another run is writing to {folder}; wait for it, or choose another hydra.run.dir"
+        ) from None
+    with held:
+        yield

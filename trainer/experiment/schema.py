@@ -1,0 +1,154 @@
+"""Every config key, with its type. Hydra accepts any key after a `+`; this does not."""
+
+import dataclasses
+import types
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+from trainer.errors import ConfigError, suggest
+from trainer.loop import Settings
+from trainer.placement.devices import check_device_ids
+
+_PACKAGE = Path(__file__).resolve().parents[1]
+# Inside the package when installed from a wheel, and beside it in a checkout.
+CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
+
+Component = dict[str, Any]  # `_target_`, and its arguments.
+Source = str | list[Any] | dict[str, Any] | None
+T = TypeVar("T")
+
+
+@dataclass
+class Data:
+    train: Source = None
+    val: Source = None
+    test: Source = None
+    batch_size: int = 256
+    shuffle: bool = True
+    layout: Literal["csr", "coo", "dense"] = "csr"
+    resident: bool | None = None
+    val_fraction: float = 0.1
+    val_split: Literal["random", "tail"] = "random"
+    reader: Component = field(default_factory=dict)  # All other keys under `data`.
+
+    def __post_init__(self) -> None:
+        if self.batch_size < 1:
+            raise ConfigError(f"data.batch_size is {self.batch_size}; give a whole number from 1")
+        if not 0 <= self.val_fraction < 1:
+            raise ConfigError(f"data.val_fraction is {self.val_fraction}; it must lie in [0, 1)")
+
+
+DATA_KEYS = [each.name for each in dataclasses.fields(Data) if each.name != "reader"]
+
+
+@dataclass
+class Config:
+    data: Data
+    task: Component
+    model: Component
+    optimizer: Component | None = None
+    scheduler: Component | None = None
+    param_groups: list[Any] = field(default_factory=list)
+    logger: Component | None = None
+    callbacks: dict[str, Any] = field(default_factory=dict)
+    trainer: Settings = field(default_factory=Settings)
+    mode: Literal["train", "evaluate", "predict", "inspect"] = "train"
+    device_ids: Any = None
+    strategy: Literal["dp", "ddp"] = "dp"
+    processes: int | None = None
+    simulate: bool = False
+    seed: int = 0
+    checkpoint: str | None = None
+    resume: str | None = None
+    data_dir: str | None = None
+
+    def __post_init__(self) -> None:
+        if self.device_ids is not None:
+            check_device_ids(self.device_ids)
+        if not 0 <= self.seed < 2**32:
+            raise ConfigError(f"seed is {self.seed}; it must lie in [0, 2**32)")
+        if self.processes is not None and (
+            self.strategy != "ddp" or self.device_ids or self.processes < 1
+        ):
+            raise ConfigError(
+                f"processes={self.processes} counts CPU ranks, from 1; "
+                "it needs strategy=ddp, and no GPU in device_ids"
+            )
+        if self.processes:
+            self.device_ids = []
+        if self.mode != "train" and self.checkpoint is None:
+            raise ConfigError(f"mode={self.mode} needs checkpoint=RUN_DIR, or checkpoint=FILE")
+        if self.mode != "train" and self.resume is not None:
+            raise ConfigError(f"resume={self.resume} is for training; drop it for mode={self.mode}")
+        if not all(isinstance(group, dict) and "match" in group for group in self.param_groups):
+            raise ConfigError(
+                f"param_groups is {self.param_groups}; give each group a pattern for parameter "
+                "names, as in [{match: '*bias', lr: 0.01}]"
+            )
+
+    def to_plain(self) -> dict[str, Any]:
+        """The form that `parse` reads."""
+        plain = dataclasses.asdict(self)
+        plain["data"] = plain["data"].pop("reader") | plain["data"]
+        return plain
+
+
+def parse(plain: Mapping[str, Any]) -> Config:
+    data = plain.get("data")
+    if isinstance(data, Mapping):
+        reader = {key: value for key, value in data.items() if key not in DATA_KEYS}
+        data = {key: data[key] for key in DATA_KEYS if key in data} | {"reader": reader}
+    return _build(Config, {"task": None, "model": None, **plain, "data": data}, "")
+
+
+def _build(kind: type[T], values: Mapping[str, Any], prefix: str) -> T:
+    hints, checked = typing.get_type_hints(kind), {}
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if name not in hints:
+            raise ConfigError(f"{key} is not a config key. {_hint(key, prefix, hints)}")
+        hint = hints[name]
+        if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
+            checked[name] = _build(typing.cast(type, hint), value, f"{key}.")
+        elif _fits(value, hint):
+            checked[name] = value
+        elif type(value) is int and _fits("", hint):  # A file may be called 2024.
+            checked[name] = str(value)
+        else:
+            raise ConfigError(f"{key} is {value!r}; give {_describe(hint)}")
+    return kind(**checked)
+
+
+def _hint(key: str, prefix: str, siblings: Mapping[str, Any]) -> str:
+    """The right name in another place, as for max_epochs=3; or else the nearest name here."""
+    places = [f"trainer.{each.name}" for each in dataclasses.fields(Settings)]
+    places += [*(f"data.{name}" for name in DATA_KEYS), "optimizer.lr"]
+    places += [each.name for each in dataclasses.fields(Config)]
+    for place in places:
+        if place.rpartition(".")[2] == key.rpartition(".")[2]:
+            return f"Did you mean {place}?"
+    return suggest(key, [f"{prefix}{name}" for name in siblings] + ["experiment"] * (not prefix))
+
+
+def _options(hint: Any) -> tuple[Any, ...]:
+    is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+    return typing.get_args(hint) if is_union else (hint,)
+
+
+def _fits(value: Any, hint: Any) -> bool:
+    if typing.get_origin(hint) is Literal:
+        return value in typing.get_args(hint)
+    kinds = [typing.get_origin(option) or option for option in _options(hint)]
+    return Any in kinds or type(value) in kinds or (type(value) is int and float in kinds)
+
+
+def _describe(hint: Any) -> str:
+    if typing.get_origin(hint) is Literal:
+        return " or ".join(typing.get_args(hint))
+    words = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
+    words |= {list: "a list", type(None): "null"}
+    kinds = [typing.get_origin(option) or option for option in _options(hint)]
+    return " or ".join(words.get(kind, "a group of keys") for kind in kinds)

@@ -1,0 +1,92 @@
+"""A config that comes out of a checkpoint is data: it runs no code and evaluates nothing."""
+
+import dataclasses
+import functools
+import re
+import shlex
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+from omegaconf import OmegaConf
+
+from trainer.errors import CheckpointError, ConfigError
+from trainer.experiment.schema import CONF, Config
+
+# Stands before a path that nobody has vouched for. Setting the key anew removes it.
+_UNNAMED = "<from a checkpoint> "
+
+
+@functools.cache
+def shipped_targets() -> frozenset[str]:
+    configs = [OmegaConf.to_container(OmegaConf.load(path)) for path in CONF.glob("*/*.yaml")]
+    return frozenset(
+        each["_target_"] for each in configs if isinstance(each, dict) and "_target_" in each
+    )
+
+
+def _map_text(function: Callable[[str, str], Any], node: Any, key: str = "") -> Any:
+    """Apply `function(key, text)` to each string. Only what a config can hold gets through."""
+    if isinstance(node, Mapping):
+        return {name: _map_text(function, item, f"{key}{name}.") for name, item in node.items()}
+    if isinstance(node, list):
+        return [_map_text(function, item, f"{key}{index}.") for index, item in enumerate(node)]
+    if isinstance(node, str):
+        return function(key[:-1], node)
+    if node is None or isinstance(node, int | float):
+        return node
+    raise CheckpointError(f"the stored config has a {type(node).__name__} at {key[:-1]}")
+
+
+def _names_code(key: str) -> bool:
+    return key.rpartition(".")[2] == "_target_" or key == "data.collate_fn"
+
+
+def stored_config(
+    content: Mapping[str, Any], path: Path, allow: Collection[str] = ()
+) -> dict[str, Any]:
+    """The checkpoint's config, with each path to code marked unless it is shipped or allowed."""
+    if not isinstance(config := content.get("config"), Mapping):
+        raise CheckpointError(
+            f"{path} holds no config, as it was not written by python -m trainer. Build the model "
+            "yourself and give it load_checkpoint(path)['model']."
+        )
+
+    def mark(key: str, text: str) -> str:
+        is_trusted = not _names_code(key) or text in shipped_targets() or text in allow
+        return text if is_trusted else _UNNAMED + text
+
+    keys = [each.name for each in dataclasses.fields(Config)]  # So, not `hydra` or `defaults`.
+    return _map_text(mark, {key: config[key] for key in keys if key in config})  # type: ignore[no-any-return]
+
+
+def escaped(config: Any) -> Any:
+    """The same config, such that OmegaConf reads every `${` in it as plain text."""
+    return _map_text(lambda _, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), config)
+
+
+def own_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """The paths to code that this project does not ship, by key."""
+    found: dict[str, str] = {}
+
+    def note(key: str, text: str) -> None:
+        if _names_code(key) and text not in shipped_targets():
+            found[key] = text
+
+    _map_text(note, config, prefix)
+    return found
+
+
+def require_named(config: Mapping[str, Any], prefix: str = "") -> None:
+    marked = {
+        key: text.removeprefix(_UNNAMED)
+        for key, text in own_code(config, prefix).items()
+        if text.startswith(_UNNAMED)
+    }
+    if marked:
+        arguments = shlex.join(f"{key}={text}" for key, text in marked.items())
+        raise ConfigError(
+            "the checkpoint names code that this project does not ship, which is run only if you "
+            f"name it too. If you trust it, add: {arguments}\n"
+            f"From Python, pass allow={list(marked.values())}."
+        )

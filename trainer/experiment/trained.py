@@ -1,0 +1,80 @@
+"""A checkpoint as a model that is ready to use."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import scipy.sparse
+import torch
+from torch import Tensor, nn
+
+from trainer.checkpoint.folder import best_file
+from trainer.checkpoint.storage import read_on_host
+from trainer.experiment import components
+from trainer.experiment.data import make_reader
+from trainer.experiment.models import build_model
+from trainer.experiment.predictions import labels_for
+from trainer.experiment.schema import Config, parse
+from trainer.experiment.stored import stored_config
+from trainer.loop.snapshots import load_weights
+from trainer.placement import DeviceLike, DeviceMixin, concrete, device_guard, place
+from trainer.sparse import SparseLoader
+from trainer.tasks import Task
+
+
+class TrainedModel(DeviceMixin):
+    """The bare `model`, with what its run learned about the data. Calling it calls the model."""
+
+    def __init__(self, model: nn.Module, task: Task, reader: Any, config: Config) -> None:
+        super().__init__()
+        self.model, self.task, self.reader = model, task, reader
+        self.classes: list[Any] | None = reader.classes
+        self._batching = {"batch_size": config.data.batch_size, "layout": config.data.layout}
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        if len(inputs) == 1 and scipy.sparse.issparse(inputs[0]):
+            return torch.cat([self.model(x) for x in self._batches(inputs[0])])
+        return self.model(*inputs, **named)
+
+    @torch.no_grad()
+    def scores(self, matrix: Any) -> Tensor:
+        """The task's scores, on the CPU, for a matrix with the training file's own columns."""
+        with device_guard(self.device):
+            parts = [self.task.predict(self.model, x).cpu() for x in self._batches(matrix)]
+        return torch.cat(parts) if parts else torch.empty(0)
+
+    def predict(self, matrix: Any) -> Any:
+        """The training file's own labels, one for each row: a list of them for label sets."""
+        return labels_for(self.scores(matrix), self.task, self.classes)
+
+    def _batches(self, matrix: Any) -> SparseLoader:
+        return SparseLoader(self.reader.encode(matrix), device=self.device, **self._batching)  # type: ignore[arg-type]
+
+
+def restore(config: Config, content: dict[str, Any], reader: Any) -> tuple[nn.Module, Task]:
+    """The checkpoint's model and task, on the CPU. `reader` takes on its fitted state."""
+    reader.load_state_dict(content["reader"])
+    model = build_model(config.model, content["sizes"])
+    task = components.build(config.task, "task")
+    load_weights(model, content["model"])
+    load_weights(task, content["task"], "task")
+    return model, task
+
+
+def load_model(
+    path: str | os.PathLike[str], device: DeviceLike = "cpu", allow: Collection[str] = ()
+) -> TrainedModel:
+    """The best weights of a run's folder, or those of a checkpoint file, in eval mode.
+
+    A class of your own is imported only if its dotted path is in `allow`.
+    """
+    file = best_file(Path(path))
+    content = read_on_host(file)[0]
+    config = parse(stored_config(content, file, [allow] if isinstance(allow, str) else allow))
+    # Predicting needs neither of these, so they need no trust.
+    config.task.pop("metrics", None)
+    config.data.reader.pop("collate_fn", None)
+    reader = make_reader(config)
+    trained = TrainedModel(*restore(config, content, reader), reader, config)
+    return place(trained, concrete(device)).eval()

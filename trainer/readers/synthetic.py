@@ -1,0 +1,70 @@
+"""Made-up sparse rows whose labels follow a hidden linear rule, to try things on."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+
+from trainer.errors import ConfigError
+from trainer.sparse import SparseDataset
+
+_PARTS = ("train", "val", "test")
+
+
+class Synthetic:
+    """Stands in for a reader. Its sources are not files but the names train, val and test."""
+
+    def __init__(
+        self,
+        labels: str,
+        *,
+        rows: int = 8000,
+        features: int = 1000,
+        nonzeros: int = 20,
+        classes: int = 2,
+    ) -> None:
+        sizes = {"rows": rows, "features": features, "nonzeros": nonzeros, "classes": classes}
+        for name, size in sizes.items():
+            if type(size) is not int or size < 2:
+                raise ConfigError(f"data.{name} is {size!r}; give a whole number from 2")
+        self.labels, self.rows, self.width, self.nonzeros = labels, rows, features, nonzeros
+        self.classes = None if labels == "values" else list(range(classes))
+
+    def fit(
+        self, source: str, split: Callable[[int], tuple[np.ndarray, np.ndarray]]
+    ) -> tuple[SparseDataset, SparseDataset | None]:
+        whole = self.read(source)
+        train, val = split(len(whole))
+        return whole.subset(train), whole.subset(val) if len(val) else None
+
+    def read(self, source: str, *, labelled: bool = True) -> SparseDataset:
+        if source not in _PARTS:
+            raise ConfigError(
+                f"data=synthetic reads no files, but was given {source!r}; "
+                "add data=libsvm, data=matrix or data=table"
+            )
+        random = np.random.default_rng(_PARTS.index(source) + 1)
+        rows = self.rows if source == "train" else max(self.rows // 4, 1)
+        # Squaring favours low columns, as real features have common and rare ones.
+        columns = (random.random(rows * self.nonzeros) ** 2 * self.width).astype(np.int64)
+        offsets = np.arange(rows + 1) * self.nonzeros
+        x = scipy.sparse.csr_array((np.ones(len(columns)), columns, offsets), (rows, self.width))
+        rule = np.random.default_rng(0).normal(size=(self.width, len(self.classes or [0])))
+        scores = x @ rule / self.nonzeros**0.5
+        scores += random.normal(scale=0.1, size=scores.shape)
+        targets = {
+            "classes": scores.argmax(1),
+            "sets": scipy.sparse.csr_array(scores > 0.5),
+            "values": scores[:, 0],
+        }
+        return SparseDataset(x, targets[self.labels] if labelled else None, self.classes)
+
+    def encode(self, matrix: Any) -> SparseDataset:
+        return SparseDataset(matrix)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {}  # The config says it all.
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        pass

@@ -1,0 +1,186 @@
+"""Any `torch.utils.data.Dataset`, in batches that shard and resume exactly."""
+
+import functools
+import signal
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import scipy.sparse
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data._utils import collate as torch_collate  # The documented way to extend it.
+
+from trainer.errors import ConfigError
+from trainer.placement import randomness
+from trainer.sparse import SparseDataset, SparseRows
+from trainer.sparse.order import OrderedLoader
+from trainer.sparse.tensors import Csr
+
+Collate = Callable[[list[Any]], Any]
+
+
+def _stack_tensors(rows: list[Tensor], *, collate_fn_map: Any) -> Tensor:
+    if rows[0].layout == torch.strided:
+        return torch_collate.collate_tensor_fn(rows)  # type: ignore[no-any-return]
+    parts = [row.to_sparse_coo() for row in rows]
+    is_one_row = rows[0].dim() == 2 and rows[0].shape[0] == 1
+    return (torch.cat(parts) if is_one_row else torch.stack(parts)).coalesce()
+
+
+def _stack_scipy(rows: list[Any], *, collate_fn_map: Any) -> Tensor:
+    stacked = SparseRows.from_scipy(scipy.sparse.vstack([row.reshape(1, -1) for row in rows]))
+    arrays = stacked.offsets.astype(np.int32), stacked.columns, stacked.values
+    offsets, columns, values = map(torch.from_numpy, arrays)
+    return Csr(offsets, columns, values, stacked.width).as_layout("csr")
+
+
+def collate(samples: list[Any]) -> Any:
+    """torch's default collation, except that sparse rows become one (rows, features) tensor."""
+    sparse = {Tensor: _stack_tensors, (scipy.sparse.sparray, scipy.sparse.spmatrix): _stack_scipy}
+    return torch_collate.collate(
+        samples, collate_fn_map=torch_collate.default_collate_fn_map | sparse
+    )
+
+
+class _Batches(Dataset[Any]):
+    """Builds a batch under a seed of its own, so random augmentation survives workers and resume."""
+
+    def __init__(self, dataset: Any, collate_fn: Collate) -> None:
+        self.dataset, self.collate_fn = dataset, collate_fn
+
+    def __getitem__(self, order: tuple[int, list[int]]) -> Any:
+        seed, rows = order
+        if not rows:
+            return None
+        with randomness.preserved():
+            randomness.seed_all(seed)
+            if fetch_many := getattr(self.dataset, "__getitems__", None):
+                return self.collate_fn(fetch_many(rows))
+            return self.collate_fn([self.dataset[row] for row in rows])
+
+
+def _as_is(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_signals(worker: int) -> None:
+    # A signal reaches the whole process group, and the trainer needs one more batch to save.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+
+
+class DatasetLoader(OrderedLoader):
+    """A `DataLoader` with a `state_dict`, which under DDP loads only this rank's rows."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        batch_size: int = 256,
+        shuffle: bool = False,
+        seed: int = 0,
+        collate_fn: Collate | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__(len(dataset), batch_size, shuffle, seed)
+        self.dataset, self.collate_fn, self.options = dataset, collate_fn or collate, options
+        self.pinned = False
+
+    def place(self, devices: Sequence[torch.device], rank: int = 0, ranks: int = 1) -> None:
+        super().place(devices, rank, ranks)
+        self.pinned = devices[0].type == "cuda"
+
+    def build(self, plan: list[np.ndarray]) -> Iterator[Any]:
+        def seed(rows: np.ndarray) -> int:
+            return int(
+                np.random.SeedSequence([self.seed, self.epoch, *rows[:1]]).generate_state(1)[0]
+            )
+
+        loader = DataLoader(
+            _Batches(self.dataset, self.collate_fn),
+            batch_size=None,
+            sampler=[(seed(rows), rows.tolist()) for rows in plan],
+            collate_fn=_as_is,
+            pin_memory=self.pinned,
+            worker_init_fn=_ignore_signals,
+            generator=torch.Generator(),  # Or it would draw from the one that dropout uses.
+            **self.options,
+        )
+        return iter(loader)
+
+
+class TorchData:
+    """Stands in for a reader. Its sources are not files but datasets."""
+
+    def __init__(
+        self, labels: str, *, num_workers: int = 0, collate_fn: Collate | None = None
+    ) -> None:
+        if type(num_workers) is not int or num_workers < 0:
+            raise ConfigError(f"data.num_workers is {num_workers!r}; give a whole number from 0")
+        self.labels, self.num_workers, self.collate_fn = labels, num_workers, collate_fn
+        self.classes: list[Any] | None = None
+
+    def fit(self, source: Any, split: Callable[[int], Any]) -> tuple[Any, Any]:
+        self.dataset = self.read(source)
+        names = getattr(source, "classes", None)
+        self.classes = list(names) if isinstance(names, list | tuple) else None
+        if isinstance(source, IterableDataset):
+            if len(split(1 << 20)[1]):
+                raise ConfigError(
+                    "rows cannot be held out of an IterableDataset; "
+                    "give data.val, or set data.val_fraction=0"
+                )
+            return source, None
+        train, val = split(len(source))
+        is_sparse = isinstance(source, SparseDataset)
+        subset = source.subset if is_sparse else functools.partial(Subset, source)
+        return (subset(train.tolist()), subset(val.tolist())) if len(val) else (source, None)
+
+    def read(self, source: Any, *, labelled: bool = True) -> Any:
+        if isinstance(source, str | dict):
+            raise ConfigError(
+                f"data=torch takes datasets, but was given {source!r}; "
+                "name one, as in data.train._target_=my_data.Train"
+            )
+        return source
+
+    def loader(self, dataset: Any, batch_size: int, shuffle: bool, seed: int) -> Any:
+        collate_fn, workers = self.collate_fn or collate, self.num_workers
+        if isinstance(dataset, IterableDataset):
+            return DataLoader(dataset, batch_size, collate_fn=collate_fn, num_workers=workers)
+        return DatasetLoader(dataset, batch_size, shuffle, seed, collate_fn, num_workers=workers)
+
+    @property
+    def width(self) -> int:
+        return int(self._first()[0].shape[-1])
+
+    def count_outputs(self) -> int:
+        """The classes, or else the targets in a row. Without `classes`, every row is read."""
+        if self.labels != "classes":
+            return int(np.size(np.asarray(self._first()[1])))
+        return len(self.classes or ()) or max(int(sample[1]) for sample in self._samples()) + 1
+
+    def _samples(self) -> Iterator[Any]:
+        data = self.dataset
+        return (
+            iter(data) if isinstance(data, IterableDataset) else (data[i] for i in range(len(data)))
+        )
+
+    def _first(self) -> Any:
+        sample = next(self._samples())
+        if not isinstance(sample, tuple | list) or not hasattr(sample[0], "shape"):
+            raise ConfigError(
+                "the model's sizes cannot be read from this dataset, whose rows are not "
+                "(features, target); set model.in_features and model.out_features"
+            )
+        return sample
+
+    def encode(self, matrix: Any) -> SparseDataset:
+        return SparseDataset(matrix)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"classes": self.classes}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.classes = state.get("classes")

@@ -1,0 +1,60 @@
+"""A progress bar on a terminal, and plain lines in a log."""
+
+import time
+
+from rich import progress
+
+from trainer import events
+from trainer.reporting.tables import screen, short
+
+_BAR_SECONDS, _LOG_SECONDS = 0.2, 30.0
+_ENDINGS = {
+    "max_epochs": "Finished the last epoch",
+    "max_steps": "Reached trainer.max_steps",
+    "early_stopping": "Stopped early, with no recent improvement,",
+    "callback": "A callback stopped the run",
+}
+
+
+class Console(events.Callback):
+    def on_run_start(self, event: events.RunStart) -> None:
+        self.screen, self.shown = screen(), time.monotonic()
+        self.bar = progress.Progress(
+            progress.TextColumn("{task.description}"),
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeRemainingColumn(),
+            console=self.screen,
+            transient=True,
+            auto_refresh=False,
+        )
+        self.task = self.bar.add_task("", total=event.total_steps, completed=event.step)
+        if event.step:
+            self.screen.print(f"Resuming after step {event.step:,}.")
+        if self.screen.is_terminal:
+            self.bar.start()
+
+    def on_step(self, event: events.Step) -> None:
+        # By the clock, because reading the loss makes the host wait for a GPU.
+        is_live = self.bar.live.is_started
+        if time.monotonic() - self.shown < (_BAR_SECONDS if is_live else _LOG_SECONDS):
+            return
+        self.shown, text = time.monotonic(), f"loss {short(event.loss.item())}"
+        if is_live:
+            self.bar.update(self.task, completed=event.step, description=text, refresh=True)
+        else:
+            self.screen.print(f"step {event.step:,}  {text}")
+
+    def on_evaluation(self, event: events.Evaluation) -> None:
+        shown = {k: v for k, v in event.row.items() if k not in ("lr", "val_rows")}
+        line = "  ".join(f"{name} {short(value)}" for name, value in shown.items())
+        self.screen.print(line + "  *" * (event.is_best and bool(event.metrics)), soft_wrap=True)
+
+    def on_run_end(self, event: events.RunEnd) -> None:
+        if self.bar.live.is_started:
+            self.bar.stop()
+        if ending := _ENDINGS.get(event.reason):
+            best = (
+                f" The best weights are from step {event.best_step:,}." if event.best_step else ""
+            )
+            self.screen.print(f"{ending} at step {event.step:,}.{best}", soft_wrap=True)

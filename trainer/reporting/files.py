@@ -1,0 +1,57 @@
+"""A run's evaluations in its folder: as CSV, and as TensorBoard events."""
+
+from pathlib import Path
+
+from trainer import events
+from trainer.errors import ConfigError, require_extra
+from trainer.reporting.tables import write_records
+
+
+def folder_of(event: events.RunStart, callback: events.Callback) -> Path:
+    if event.folder is None:
+        raise ConfigError(f"{type(callback).__name__} writes files; give the Trainer a folder=")
+    event.folder.mkdir(parents=True, exist_ok=True)
+    return event.folder
+
+
+class History(events.Callback):
+    """`history.csv`. A resumed run starts from its checkpoint's rows, so none is lost or doubled."""
+
+    def on_run_start(self, event: events.RunStart) -> None:
+        self.path, self.rows = folder_of(event, self) / "history.csv", list(event.history)
+        if self.rows:
+            write_records(self.path, self.rows)
+
+    def on_evaluation(self, event: events.Evaluation) -> None:
+        self.rows.append(event.row)
+        write_records(self.path, self.rows)
+
+
+class TensorBoard(events.Callback):
+    """Each evaluation, and the loss of one step in `every`, under `tensorboard/`."""
+
+    def __init__(self, every: int = 50) -> None:
+        require_extra("tensorboard", "logger=tensorboard", "tensorboard")
+        if type(every) is not int or every < 1:
+            raise ConfigError(f"logger.every is {every!r}; give a whole number from 1")
+        self.every = every
+
+    def on_run_start(self, event: events.RunStart) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        # Purging hides what a killed run wrote after its last checkpoint.
+        folder = folder_of(event, self) / "tensorboard"
+        self.writer = SummaryWriter(str(folder), purge_step=event.step + 1)
+
+    def on_step(self, event: events.Step) -> None:
+        if event.step % self.every == 0:
+            self.writer.add_scalar("step/loss", event.loss.item(), event.step)
+            self.writer.add_scalar("step/lr", event.lr, event.step)
+
+    def on_evaluation(self, event: events.Evaluation) -> None:
+        for name, value in event.row.items():
+            if name.startswith(("train_", "val_")) and name != "val_rows":
+                self.writer.add_scalar(name.replace("_", "/", 1), value, event.step)
+
+    def on_run_end(self, event: events.RunEnd) -> None:
+        self.writer.close()

@@ -1,0 +1,54 @@
+"""Learning curves as a picture."""
+
+from typing import Any
+
+from trainer import events
+from trainer.errors import require_extra
+from trainer.reporting.files import folder_of
+from trainer.reporting.tables import columns_of, short
+
+_PARTS = {"train": ("training", "#0072B2"), "val": ("validation", "#D55E00")}
+_COLUMNS, _MOST_PANELS = 3, 9
+
+
+class LearningCurves(events.Callback):
+    """`curves.png`: a panel for each metric, with the best weights marked."""
+
+    def __init__(self) -> None:
+        require_extra("plots", "Plotting", "matplotlib")
+
+    def on_run_start(self, event: events.RunStart) -> None:
+        self.path = folder_of(event, self) / "curves.png"
+
+    def on_run_end(self, event: events.RunEnd) -> None:
+        if not event.history or event.reason in ("signal", "error"):
+            return
+        from matplotlib.figure import Figure
+
+        keys = [key.partition("_") for key in columns_of(event.history)]
+        found = [name for part, _, name in keys if part in _PARTS and name != "rows"]
+        names = list(dict.fromkeys(found))[:_MOST_PANELS]
+        columns, rows = min(len(names), _COLUMNS), -(-len(names) // _COLUMNS)
+        figure = Figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")
+        for position, name in enumerate(names, 1):
+            _draw(figure.add_subplot(rows, columns, position), name, event)
+        figure.axes[0].legend(frameon=False)
+        figure.savefig(self.path, dpi=120)
+
+
+def _draw(axes: Any, name: str, event: events.RunEnd) -> None:
+    title = name.replace("_", " ")
+    for part, (label, colour) in _PARTS.items():
+        key = f"{part}_{name}"
+        if not (points := {row["step"]: row[key] for row in event.history if key in row}):
+            continue
+        marker = "." if len(points) < 60 else None
+        axes.plot(list(points), list(points.values()), color=colour, marker=marker, label=label)
+        if part == "val" and event.best_step in points:
+            title += f": {short(points[event.best_step])} at the best step"
+    if event.best_step:
+        axes.axvline(event.best_step, color="0.45", linestyle=":", label="best weights")
+    axes.set_title(title, loc="left", fontsize=11, parse_math=False)
+    axes.set_xlabel("step")
+    axes.grid(color="0.92")
+    axes.spines[["top", "right"]].set_visible(False)

@@ -1,0 +1,72 @@
+"""Tables for people: on the screen, and as CSV files that are safe to open in a spreadsheet."""
+
+import csv
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import rich.box
+import rich.console
+import rich.table
+
+_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_FORMULA = ("=", "+", "-", "@", "\t", "\r")
+
+
+def screen() -> rich.console.Console:
+    """Prints users' text as it is. In a log it never wraps."""
+    console = rich.console.Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 1000
+    return console
+
+
+def short(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.4f}" if 1e-2 <= abs(value) < 1e5 or value == 0 else f"{value:.3g}"
+    return f"{value:,}" if type(value) is int else "" if value is None else str(value)
+
+
+def size(count: float) -> str:
+    for unit in ("B", "kB", "MB", "GB"):
+        if count < 1000:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1000
+    return f"{count:,.1f} TB"
+
+
+def columns_of(rows: Iterable[Mapping[str, Any]]) -> list[str]:
+    return list(dict.fromkeys(name for row in rows for name in row))
+
+
+def show_table(rows: Sequence[Mapping[str, Any]]) -> None:
+    names = columns_of(rows)
+    table = rich.table.Table(box=rich.box.SIMPLE_HEAD)
+    for name in names:
+        is_number = any(isinstance(row.get(name), int | float) for row in rows)
+        table.add_column(name, justify="right" if is_number else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(short(row.get(name)) for name in names))
+    screen().print(table)
+
+
+def _as_text(cell: Any) -> Any:
+    is_formula = isinstance(cell, str) and cell.startswith(_FORMULA) and not _NUMBER.fullmatch(cell)
+    return f"'{cell}" if is_formula else cell
+
+
+def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
+    """The file appears whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows(map(_as_text, row) for row in rows)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_records(path: Path, records: Sequence[Mapping[str, Any]]) -> None:
+    names = columns_of(records)
+    write_csv(path, [names, *([record.get(name) for name in names] for record in records)])
