@@ -297,6 +297,14 @@ def test_gradients_of_cpu_scalars_and_assigned_slices_return_to_the_cpu():
     assert (values.grad.device, values.grad.tolist()) == (CPU, [1, 1])
 
 
+@needs(2)
+def test_function_transforms_cross_devices():
+    gradients = torch.vmap(torch.func.grad(lambda row: (row.to(G0) * 2).sum()))(
+        ones(1, 2, device=G1)
+    )
+    assert (gradients.device, gradients.tolist()) == (G1, [[2, 2]])
+
+
 class Send(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, target, gradient_target):
@@ -591,6 +599,7 @@ def waits(simulation, action):
     to_gpu=lambda g: torch.ones(2).to(G0),
     from_data=lambda g: torch.tensor([1], device=G0),
     list_index=lambda g: g[[0, 1]],
+    assigned_number=lambda g: g.__setitem__(g - 1, 1),
     nonzero=lambda g: g.nonzero(),
     mask=lambda g: g[g > 0],
     unique=lambda g: g.unique(),

@@ -61,6 +61,13 @@ def test_work_on_the_cpu_counts_nothing(sim):
     assert not (sim.allocations or sim.transfers or sim.synchronizations or sim.contexts)
 
 
+def test_a_jagged_tensor_is_where_its_values_are(sim):
+    rows = torch.ones(3, device=G1).split([1, 2])
+    jagged = torch.nested.nested_tensor(list(rows), layout=torch.jagged) * 2
+    assert (jagged.device, jagged.values().tolist()) == (G1, [2, 2, 2])
+    assert set(sim.allocations) == {"cuda:1"}
+
+
 def test_memory_is_limited_for_each_gpu():
     with simulate(2, memory=4096):
         held = [torch.empty(768, device=device) for device in (G0, G1)]

@@ -89,6 +89,27 @@ def test_a_pool_from_before_the_simulation_joins_it():
         assert pool.submit(torch._C._len_torch_dispatch_stack).result() == 0
 
 
+def test_a_plain_thread_from_before_the_simulation_is_refused():
+    begun, errors = threading.Event(), []
+
+    def allocate():
+        begun.wait(timeout=60)
+        try:
+            torch.ones(1, device=G0)
+        except PlacementError as error:
+            errors.append(error)
+
+    if torch.cuda.is_initialized():
+        pytest.skip("torch asks before it uses a GPU only until the first use")
+    thread = threading.Thread(target=allocate)
+    thread.start()
+    with simulate(2):
+        begun.set()
+        thread.join()
+    assert "is not simulated" in str(errors[0])
+    assert not torch.cuda.is_initialized()
+
+
 def forked(collate, **options):
     rows = torch.arange(4.0)
     return DataLoader(
@@ -141,6 +162,7 @@ def test_a_function_compiled_beforehand_runs_uncompiled():
         lambda: torch.cuda.utilization(),
         lambda: torch.cuda._lazy_init(),
         lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1, device=G0)),
+        lambda: torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged).to(G0),
         lambda: torch.from_dlpack(torch.ones(1, device=G0)),
     ],
 )

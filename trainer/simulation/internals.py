@@ -122,6 +122,8 @@ def parts(tensor: Tensor) -> tuple[Tensor, ...]:
     layout = tensor.layout
     if layout is torch.strided:
         return (tensor,)
+    if layout is torch.jagged:  # A Python class around two plain tensors.
+        return vars(tensor)["_values"], vars(tensor)["_offsets"]
     with no_dispatch_modes(), _no_autograd():
         if layout is torch.sparse_coo:
             return tensor._values(), tensor._indices()  # The public pair needs it coalesced.

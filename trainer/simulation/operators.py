@@ -16,12 +16,15 @@ from trainer.simulation.transfers import record_copy
 Arguments = dict[str, Any]
 Place = tuple[int, bool]  # A device, and whether it is only a guess.
 
+_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _COPIES = {"copy_", "_foreach_copy_", "copy_sparse_to_sparse_"}
 
 
 class Operators(internals.PlainDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if types and any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
+            return NotImplemented  # A wrapper subclass goes first; its inner tensors come back.
         with internals.no_function_modes():
             if not world.running:  # A thread that has outlived its simulation.
                 return func(*args, **kwargs)

@@ -21,7 +21,7 @@ class Line(NamedTuple):
 
 class _Owner(enum.Enum):
     USER = enum.auto()
-    TRAINER = enum.auto()
+    FALLBACK = enum.auto()  # Named only if no frame is the user's.
     LIBRARY = enum.auto()
 
 
@@ -39,7 +39,9 @@ _owners: dict[str, _Owner] = {}
 def _owner(frame: FrameType) -> _Owner:
     file = frame.f_code.co_filename
     if file.startswith(_TRAINER):
-        return _Owner.LIBRARY if file.startswith(_SIMULATION) else _Owner.TRAINER
+        return _Owner.LIBRARY if file.startswith(_SIMULATION) else _Owner.FALLBACK
+    if file == "<string>":  # `python -c`, which is also how multiprocessing starts a process.
+        return _Owner.FALLBACK
     if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:  # site- or dist-packages
         return _Owner.LIBRARY
     return _Owner.LIBRARY if _package(frame) in _LIBRARIES else _Owner.USER

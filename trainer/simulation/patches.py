@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-import torch.nn.parallel.comm
+import torch.cuda.comm
 
 from trainer.simulation import gradients, groups, methods, runtime, storages, streams, threads
 from trainer.simulation.generators import Generator
@@ -67,6 +67,12 @@ def _cuda() -> Patches:
 def _tensors() -> Patches:
     function, node = torch.autograd.Function, torch.autograd.function.BackwardCFunction
     ddp = torch.nn.parallel.DistributedDataParallel
+    communication = {
+        "broadcast": groups.broadcast,
+        "broadcast_coalesced": groups.broadcast_coalesced,
+        "gather": groups.gather,
+        "scatter": groups.scatter,
+    }
     return {
         # No function mode sees these calls.
         torch.Tensor: {"record_stream": methods.record_stream, "set_": methods.set_},
@@ -74,12 +80,8 @@ def _tensors() -> Patches:
             "__new__": staticmethod(storages.new),
             "device": property(storages.device),
         },
-        torch.nn.parallel.comm: {
-            "broadcast": groups.broadcast,
-            "broadcast_coalesced": groups.broadcast_coalesced,
-            "gather": groups.gather,
-            "scatter": groups.scatter,
-        },
+        torch.cuda.comm: communication,
+        torch.nn.parallel.comm: communication,
         ddp: {"__init__": groups.refusing_gpu_modules(ddp.__init__)},
         function: {"apply": gradients.custom_forward(inspect.getattr_static(function, "apply"))},
         node: {"apply": gradients.custom_backward(node.apply)},

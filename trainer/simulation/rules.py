@@ -13,7 +13,7 @@ from trainer.simulation import internals
 from trainer.simulation.ledger import CPU, device_name
 from trainer.simulation.messages import explain
 from trainer.simulation.origins import is_inside
-from trainer.simulation.tags import Tag, describe
+from trainer.simulation.tags import Tag, describe, index_of
 
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
 _HOST_ARGUMENTS = {"lengths", "batch_sizes", "input_lengths", "target_lengths", "scalars"}
@@ -108,11 +108,14 @@ def waits(op: Operator, arguments: dict[str, Any]) -> bool:
         return arguments.get("output_size") is None
     if op.name.startswith("_to_sparse"):
         return arguments["self"].layout is torch.strided
-    if op.name in _INDEXING:
-        indices = [index for index in arguments["indices"] if index is not None]
-        if any(index.dtype in (torch.bool, torch.uint8) for index in indices):
-            # `x[mask] = number` becomes masked_fill_, which needs no count of the mask.
-            values = arguments.get("values")
-            fills = values is not None and values.dim() == 0 and not arguments.get("accumulate")
-            return not (fills and len(indices) == 1)
-    return False
+    return op.name in _INDEXING and _indexing_waits(**arguments)
+
+
+def _indexing_waits(
+    indices: list[Tensor | None], values: Tensor | None = None, accumulate: bool = False, **_: Any
+) -> bool:
+    """A mask has to be counted, and a number on the host has to be uploaded."""
+    masks = [index.dtype in (torch.bool, torch.uint8) for index in indices if index is not None]
+    if values is not None and index_of(values) == CPU:
+        return masks != [True] or accumulate  # `x[mask] = number` becomes masked_fill_.
+    return any(masks)

@@ -50,9 +50,9 @@ class placing:
 
 def device_index(device: Any) -> int | None:
     """The index of a device as users spell it; None for types that are not simulated."""
-    if not isinstance(device, int):
-        if not isinstance(device, torch.device):
-            device = torch.device(device)
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
         if device.type != "cuda":
             return CPU if device.type == "cpu" else None
         device = world.thread.current if device.index is None else device.index
@@ -63,7 +63,7 @@ def device_index(device: Any) -> int | None:
                 "Take the device from a tensor (x.device) instead of naming one.",
             )
         )
-    return device
+    return int(device)
 
 
 def gpu_index(device: Any = None) -> int:

@@ -1,5 +1,6 @@
 """Copies between devices, and pinned memory."""
 
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -24,10 +25,15 @@ def record_copy(source: Tag, target: Tag, tensor: Tensor, non_blocking: bool = F
 
 
 class _GradientComesHome(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        ctx.home = as_device(index_of(tensor))
+    def forward(tensor: Tensor) -> Tensor:
         return tensor.detach()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.home = as_device(index_of(output))
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
@@ -46,8 +52,8 @@ def move(tensor: Tensor, index: int, non_blocking: bool = False, **options: Any)
     source = tag_of(tensor)
     if source.index == index or tensor.is_meta:
         return tensor.to("cpu", **options)
-    if not internals.parts(tensor):
-        raise not_simulated(f"The layout {tensor.layout}")
+    if tensor.layout is torch.jagged or not internals.parts(tensor):
+        raise not_simulated(f"Moving a tensor of layout {tensor.layout}")
     with placing(index, forced=True):
         copy = travelling(tensor).to("cpu", **{**options, "copy": True})
     if index == CPU and non_blocking:
@@ -56,14 +62,14 @@ def move(tensor: Tensor, index: int, non_blocking: bool = False, **options: Any)
     return copy
 
 
-def to(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+def to(tensor: Tensor, /, *args: Any, **kwargs: Any) -> Tensor:
     options = dict(kwargs)
-    target, rest = (args[0], args[1:]) if args else (options.pop("device", None), ())
+    target, *rest = args or [options.pop("device", options.pop("tensor", None))]
     if isinstance(target, Tensor) and not target.is_meta:
         index: int | None = index_of(target)
-        rest = (target.dtype, *rest)
+        rest.insert(0, target.dtype)
     else:
-        index = device_index(target) if isinstance(target, (int, str, torch.device)) else None
+        index = device_index(target) if isinstance(target, (Integral, str, torch.device)) else None
     if index is None:
         return tensor.to(*args, **kwargs)
     options.update(zip(("dtype", "non_blocking", "copy"), rest, strict=False))
@@ -82,8 +88,7 @@ def copy_(tensor: Tensor, other: Any, non_blocking: bool = False) -> Tensor:
 
 
 def set_item(tensor: Tensor, key: Any, value: Any) -> None:
-    with placing(index_of(tensor)):
-        tensor[key] = _arriving(value, tensor)
+    tensor[key] = _arriving(value, tensor)
 
 
 def _arriving(value: Any, target: Tensor) -> Any:
