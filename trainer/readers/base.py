@@ -40,7 +40,7 @@ class Reader(abc.ABC):
         self.hash_features = options.whole_number("hash_features", hash_features, 1, MAX_WIDTH)
         self.width = 0
         self.classes: list[Any] | None = None
-        self._weighting = Weighting(weighting)
+        self.weighting = Weighting(weighting)
 
     def fit(self, source: Source, split: Split) -> tuple[SparseDataset, SparseDataset | None]:
         """Read the training source. `split(n_rows)` gives its training and validation rows."""
@@ -48,7 +48,7 @@ class Reader(abc.ABC):
         rows, labels = self._fit(find_files(source), split)
         self.classes = fit_classes(labels, self.labels)
         training, validation = split(len(rows))
-        self._weighting.fit(rows, training)
+        self.weighting.fit(rows, training)
         whole = self._dataset(rows, labels)
         self.width = rows.width
         return (
@@ -79,7 +79,7 @@ class Reader(abc.ABC):
             "classes": classes,
             "width": self.width,
             "hash_features": self.hash_features,
-            "weighting": self._weighting.state(),
+            "weighting": self.weighting.state(),
             **self._state(),
         }
 
@@ -100,10 +100,10 @@ class Reader(abc.ABC):
         try:
             width, classes = state["width"], state["classes"]
             self.hash_features = state["hash_features"]
-            if not 0 < width <= MAX_WIDTH or not 0 <= (self.hash_features or 0) <= width:
+            if not 0 < width <= MAX_WIDTH or self.hash_features not in (None, width):
                 raise ValueError(f"width {width} with hash_features {self.hash_features}")
             self.classes = classes.tolist() if isinstance(classes, torch.Tensor) else classes
-            self._weighting = Weighting.from_state(state["weighting"], width)
+            self.weighting = Weighting.from_state(state["weighting"], width)
             self.width = width
             self._load_state(state)
         except (LookupError, TypeError, ValueError, AttributeError) as error:
@@ -136,7 +136,7 @@ class Reader(abc.ABC):
 
     def _dataset(self, rows: SparseRows, labels: Labels | None) -> SparseDataset:
         targets = labels and encode_labels(labels, self.labels, self.classes)
-        return SparseDataset(self._weighting.apply(rows), targets, self.classes)
+        return SparseDataset(self.weighting.apply(rows), targets, self.classes)
 
     def _require_fitted(self) -> None:
         if not self.width:

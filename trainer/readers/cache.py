@@ -8,8 +8,10 @@ import contextlib
 import hashlib
 import json
 import logging
+import mmap
 import os
 import shutil
+import sys
 import tempfile
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,6 +28,7 @@ log = logging.getLogger("trainer")
 
 IN_MEMORY_BYTES = 16 << 20
 _MANIFEST = "manifest.json"
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
 
 
 class Entry(NamedTuple):
@@ -144,8 +147,14 @@ def _checksum(facts: dict[str, Any]) -> int:
 
 
 def _map(path: Path, dtype: str) -> np.ndarray:
-    # Copy-on-write, so that numba sees the writable array type that it has compiled for.
-    return np.asarray(np.memmap(path, dtype, "c")) if path.stat().st_size else np.empty(0, dtype)
+    """Copy-on-write, so that numba sees the writable array type that it has compiled for."""
+    if not path.stat().st_size:
+        return np.empty(0, dtype)
+    if sys.platform != "linux":
+        return np.asarray(np.memmap(path, dtype, "c"))
+    # Linux would reserve room for copying every page, and so refuse a file larger than memory.
+    with path.open("rb") as file:
+        return np.frombuffer(mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | _NO_RESERVE), dtype)
 
 
 def _open(folder: Path, dtypes: Mapping[str, str]) -> Entry:
@@ -158,13 +167,16 @@ def _open(folder: Path, dtypes: Mapping[str, str]) -> Entry:
 
 
 def _remove_stale(root: Path) -> None:
-    """Delete unfinished entries, and those whose sources have changed or gone."""
-    for folder in root.glob("[0-9a-f]" * 32):
+    for folder in filter(_is_stale, root.glob("[0-9a-f]" * 32)):
         with contextlib.suppress(filelock.Timeout), _lock(folder, timeout=0):
-            try:
-                stamps = json.loads((folder / _MANIFEST).read_text())["sources"]
-                current = all(_stamp(Path(stamp[0])) == stamp for stamp in stamps)
-            except (OSError, ValueError, LookupError, TypeError):
-                current = False
-            if not current:
+            if _is_stale(folder):  # Another run may have just finished it.
                 shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_stale(folder: Path) -> bool:
+    """Whether the entry is unfinished, or a source has changed or gone."""
+    try:
+        stamps = json.loads((folder / _MANIFEST).read_text())["sources"]
+        return any(_stamp(Path(stamp[0])) != stamp for stamp in stamps)
+    except (OSError, ValueError, LookupError, TypeError):
+        return True

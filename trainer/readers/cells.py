@@ -25,6 +25,7 @@ class Part:
     cells: np.ndarray  # (rows, columns) of strings.
     places: np.ndarray  # Each row's line, or its number in a file that has no lines.
     unit: str
+    separator: str | None = None
 
     def __post_init__(self) -> None:
         self._positions: dict[str, list[int]] = {}

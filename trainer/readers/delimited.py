@@ -33,13 +33,18 @@ class Dialect:
     encoding: str
     separator: str | None
     quote: str | None
+    usual_separator: str | None = None  # That of the training file.
 
 
 def read_delimited(
     path: Path, dialect: Dialect, label: str, needed: list[str], labelled: bool
 ) -> Part:
-    settings = _settings(path, dialect)
-    advice = f"If the separator is not {settings['delimiter']!r}, set data.separator"
+    needed = [label] * labelled + needed
+    settings = _settings(
+        path, dialect, dialect.separator or _usual_separator(path, dialect, needed)
+    )
+    separator = settings["delimiter"]
+    advice = f"If the separator is not {separator!r}, set data.separator"
     with contextlib.closing(_records(path, dialect, settings)) as records:
         top = list(itertools.islice(records, MAX_TITLE_ROWS))
         if not any(cells for _, cells in top):
@@ -48,7 +53,7 @@ def read_delimited(
             header, titles = _given_header(top, dialect.columns, label, labelled)
             start = titles
         else:
-            titles = _find_header(path, top, [label] * labelled + needed, advice)
+            titles = _find_header(path, top, needed, advice)
             header, start = [name.strip() for name in top[titles][1]], titles + 1
         if skipped := [line for line, cells in top[:titles] if any(cells)]:
             log.warning(f"{path}: skipped a title, which ends on line {skipped[-1]}")
@@ -69,10 +74,30 @@ def read_delimited(
                 lines.append(line)
                 yield cells[:width]
 
-        return Part(path, header, pack(rows(), len(header)), np.array(lines), "line")
+        body = pack(rows(), len(header))
+    if lines and loose(body[-1, 0]).rstrip(":") in ("total", "totals", "grand total"):
+        log.warning(f"{path}, line {lines[-1]} is read as data; if it is a row of totals, drop it")
+    return Part(path, header, body, np.array(lines), "line", separator)
 
 
-def _settings(path: Path, dialect: Dialect) -> dict[str, Any]:
+def _usual_separator(path: Path, dialect: Dialect, needed: list[str]) -> str | None:
+    """The training file's separator, or the tab of a .tsv file, unless the header refutes it.
+
+    A file of one column, or of text with many commas, cannot show its separator by itself.
+    """
+    is_tsv = uncompressed_name(path).suffix.lower() in (".tsv", ".tab")
+    usual = "\t" if is_tsv else dialect.usual_separator
+    if usual is None or dialect.columns:
+        return usual
+    wanted = set(map(loose, needed))
+    with contextlib.closing(_lines(path, dialect)) as lines:
+        top = (
+            line.replace('"', "").split(usual) for line in itertools.islice(lines, MAX_TITLE_ROWS)
+        )
+        return usual if any(wanted <= set(map(loose, cells)) for cells in top) else None
+
+
+def _settings(path: Path, dialect: Dialect, separator: str | None) -> dict[str, Any]:
     """Arguments for `csv.reader`.
 
     DuckDB only finds the dialect. Its own reader would take an apostrophe for a quote, and skip
@@ -80,9 +105,6 @@ def _settings(path: Path, dialect: Dialect) -> dict[str, Any]:
     """
     import duckdb
 
-    separator = dialect.separator
-    if separator is None and uncompressed_name(path).suffix.lower() in (".tsv", ".tab"):
-        separator = "\t"
     with tempfile.TemporaryDirectory() as folder, connect() as database:
         copy = Path(folder, "table.csv")
         with copy.open("w", encoding="utf-8", errors="replace") as file:
@@ -153,7 +175,8 @@ def _records(
         except csv.Error as error:
             raise DataError(
                 f"{path}, line {line}: the quoting is broken ({error}); close the quotation and "
-                "double any quotation mark inside it. If they are only text, set data.quote=none"
+                "double any quotation mark inside it. If they are only text, set data.quote=none. "
+                f"If the separator is not {settings['delimiter']!r}, set data.separator"
             ) from None
 
 

@@ -1,7 +1,6 @@
 """From a table's columns to features: standardised numbers, one-hot categories, TF-IDF of text."""
 
 import collections
-import functools
 import logging
 import math
 import re
@@ -15,16 +14,15 @@ import scipy.sparse
 from trainer.errors import DataError
 from trainer.readers.cells import Table
 from trainer.readers.files import shorten
-from trainer.readers.labels import NUMBER
+from trainer.readers.labels import MISSING, NUMBER
 from trainer.readers.weighting import Weighting
 from trainer.sparse import SparseRows
 
 log = logging.getLogger("trainer")
 
-_MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 # Digits with the marks that spreadsheets put around them, as in 1,5 or $1,200 or 12%.
-_AMOUNT = re.compile(r"[-+(]?[$€£]? ?-?[0-9]+(?:[,.' ][0-9]{3})*(?:[.,][0-9]+)? ?[%$€£)-]?")
+_AMOUNT = re.compile(r"[-+(]?[$€£]? ?-?[0-9]+(?:[,.'\s][0-9]{3})*(?:[.,][0-9]+)? ?[%$€£)-]?")
 _POINT_ZERO = re.compile(r"-?[0-9]+\.0+")
 
 
@@ -33,13 +31,13 @@ def read_number(cell: str, decimal: str) -> float | None:
     text = cell.replace("\N{MINUS SIGN}", "-")
     if NUMBER.fullmatch(text := text.replace(decimal, ".")) and (decimal == "." or "." not in cell):
         return float(text)
-    return math.nan if cell.casefold() in _MISSING else None
+    return math.nan if cell.casefold() in MISSING else None
 
 
 def choose_role(cells: Sequence[str], decimal: str) -> str | None:
     """The role of a column that no list names, from its training cells. None if it is empty."""
-    counts = collections.Counter(cell for cell in cells if cell.casefold() not in _MISSING)
-    if not (total := counts.total()):
+    counts = {c: n for c, n in collections.Counter(cells).items() if c.casefold() not in MISSING}
+    if not (total := sum(counts.values())):
         return None
     # A few other cells among numbers are more likely mistakes, which `Numeric` will report.
     numbers = sum(
@@ -54,7 +52,7 @@ def choose_role(cells: Sequence[str], decimal: str) -> str | None:
 
 
 class Numeric:
-    """One column: the number less its mean, over its standard deviation. Missing is the mean."""
+    """One column: the number less its mean, over its standard deviation."""
 
     def __init__(self, column: str, mean: float = 0.0, deviation: float = 1.0) -> None:
         self.column, self.mean, self.deviation = column, mean, deviation
@@ -63,17 +61,15 @@ class Numeric:
         values = self._values(table, decimal)[training]
         if len(known := values[~np.isnan(values)]):
             self.mean = float(known.mean())
-            self.deviation = float(known.std()) if np.ptp(known) else 1.0
+            self.deviation = float(np.ptp(known) and known.std()) or 1.0
 
     def encode(self, table: Table, decimal: str) -> np.ndarray:
-        values = self._values(table, decimal)
-        if np.isnan(values).all():
-            log.warning(f"{table.name}: {self.column!r} is missing in every row")
-        with np.errstate(all="ignore"):
-            scaled = np.where(np.isnan(values), 0, (values - self.mean) / self.deviation)
-        if not (fits := abs(scaled) <= _FLOAT32_MAX).all():
+        """NaN where the number is missing."""
+        with np.errstate(over="ignore"):
+            scaled = (self._values(table, decimal) - self.mean) / self.deviation
+        if (huge := abs(scaled) > _FLOAT32_MAX).any():
             raise DataError(
-                f"{table.locate(int(fits.argmin()))}: {self.column!r} is too large for float32 "
+                f"{table.locate(int(huge.argmax()))}: {self.column!r} is too large for float32 "
                 "once standardised; correct that value"
             )
         return scaled.astype(np.float32)
@@ -116,7 +112,10 @@ class Terms:
         column = table.column(self.column)
         cells = [column[row] for row in training]
         if not self.buckets:
-            counts = collections.Counter(term for cell in cells for term in set(self._split(cell)))
+            counts = collections.Counter[str]()
+            for cell, repeats in collections.Counter(cells).items():
+                for term in set(self._split(cell)):
+                    counts[term] += repeats
             self.vocabulary = sorted(term for term, count in counts.items() if count >= min_count)
             if not self.vocabulary:
                 log.warning(f"{table.name}: the column {self.column!r} gives no features")
@@ -131,7 +130,7 @@ class Terms:
     def encode(self, table: Table) -> scipy.sparse.csr_array:
         cells = table.column(self.column)
         counts = self._count(cells)
-        if unseen := np.count_nonzero((np.diff(counts.offsets) == 0) & [bool(c) for c in cells]):
+        if unseen := np.count_nonzero(np.diff(counts.offsets) == 0) - cells.count(""):
             log.log(
                 logging.WARNING if unseen > len(cells) / 2 else logging.INFO,
                 f"{table.name}: in {unseen:,} of {len(cells):,} rows, {self.column!r} holds "
@@ -158,6 +157,7 @@ class Terms:
     def _count(self, cells: list[str]) -> SparseRows:
         from sklearn.feature_extraction.text import CountVectorizer, HashingVectorizer
 
+        distinct = {cell: number for number, cell in enumerate(dict.fromkeys(cells))}
         if self.buckets:
             # The prefix keeps the same term in two columns apart.
             prefix = f"{self.column}\t{self.analyzer}\t"
@@ -166,13 +166,13 @@ class Terms:
                 n_features=self.buckets,
                 alternate_sign=False,
                 norm=None,
-            ).transform(cells)
+            ).transform(distinct)
         elif self.vocabulary:
             vectorizer = CountVectorizer(analyzer=self._split, vocabulary=self.vocabulary)
-            counts = vectorizer.transform(cells)
+            counts = vectorizer.transform(distinct)
         else:
-            counts = scipy.sparse.csr_array((len(cells), 0))
-        return SparseRows.from_scipy(counts)
+            counts = scipy.sparse.csr_array((len(distinct), 0))
+        return SparseRows.from_scipy(counts[np.array([distinct[cell] for cell in cells], int)])
 
 
 def _splitter(analyzer: str, sizes: Sequence[int]) -> Callable[[str], list[str]]:
@@ -191,7 +191,6 @@ def _fold(cell: str) -> str:
     return unicodedata.normalize("NFKC", cell).casefold()
 
 
-@functools.lru_cache(1 << 16)
 def _category(cell: str) -> list[str]:
     # A column of whole numbers gains ".0" when pandas saves it with some missing.
     name = cell.partition(".")[0] if _POINT_ZERO.fullmatch(cell) else " ".join(_fold(cell).split())

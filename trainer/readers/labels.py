@@ -1,5 +1,6 @@
 """From a file's own labels to class numbers, real values or label sets."""
 
+import collections
 import dataclasses
 import functools
 import logging
@@ -21,6 +22,7 @@ log = logging.getLogger("trainer")
 TASKS = {"classes": "classification", "values": "regression", "sets": "multilabel"}
 MAX_DECLARED_LABELS = 1 << 25
 NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
+MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 _CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{16,}")  # As a number, 007 or a long id would lose digits.
 _EXACT = 2.0**53
 
@@ -134,8 +136,8 @@ def _real_values(labels: Labels) -> np.ndarray:
     if not (finite := np.isfinite(values)).all():
         raise labels.fault(
             finite.argmin(),
-            "is not a number that float32 holds; write numbers as in 1234.5. If the labels name "
-            f"classes, {_choose('classes')}",
+            "is not a number that float32 holds; write numbers as in 1234.5, or set a table's "
+            f"data.decimal. If the labels name classes, {_choose('classes')}",
         )
     return values
 
@@ -170,7 +172,9 @@ def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
         return (labels.values == text).argmax()
 
     known, words = set(texts), [text for text in texts if not NUMBER.fullmatch(text)]
-    if len(words) == 1 < len(texts) - 1:
+    if len(words) == 1 < len(texts) - 1 and (
+        words[0].casefold() in MISSING or np.count_nonzero(labels.values == words[0]) == 1
+    ):
         raise labels.fault(
             first(words[0]),
             "is the only one that is not a number; correct it or drop that row. If it is a class, "
@@ -186,13 +190,22 @@ def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
                 f"{_choose('values')}"
             )
             raise labels.fault(first(word), f"looks like several labels in one; {repair}")
+    rare = [text for text, count in collections.Counter(labels.values).items() if count == 1]
+    if kind == "classes" and rare == [labels.values[0]]:
+        log.warning(labels.fault(0, "is in no other row; if the row is a title, remove it"))
     spellings: dict[str, str] = {}
     for word in words:
-        if (other := spellings.setdefault(word.casefold().rstrip("."), word)) != word:
-            log.warning(
-                f"{labels.locate(row_of(labels.offsets, first(word)))}: the labels {_show(word)} "
-                f"and {_show(other)} count as two classes; if they are one, spell them alike"
+        spelling = unicodedata.normalize("NFKC", word).casefold().rstrip(".")
+        # Single letters may well be classes in both cases.
+        if len(spelling) > 1 and (other := spellings.setdefault(spelling, word)) != word:
+            error = labels.fault(
+                first(word),
+                f"is spelled almost like {_show(other)}; spell them alike if they mean the same, "
+                "or else rename one",
             )
+            if kind == "classes":
+                raise error
+            log.warning(error)  # Free-form tags are seldom tidy.
             break
 
 

@@ -145,7 +145,7 @@ def read_libsvm(
     reader = like.reader
     settings["labels"] = None if labels == "classes" else labels
     for key, value in settings.items():
-        used = reader._weighting.steps if key == "weighting" else getattr(reader, key)
+        used = reader.weighting.steps if key == "weighting" else getattr(reader, key)
         if value is not None and (list(value) if key == "weighting" else value) != used:
             raise ConfigError(f"{key} is {value!r}, but like was read with {used!r}; leave it out")
     return _LibsvmDataset(reader.read(path, labelled=labelled), reader)

@@ -22,7 +22,7 @@ from trainer.sparse.dataset import MAX_WIDTH
 if TYPE_CHECKING:
     from trainer.readers.scanner import Block
 
-BLOCK_BYTES = 1 << 18
+BLOCK_BYTES = 1 << 19
 MAX_LINE_BYTES = 64 << 20
 _REVISION = 1  # Part of the cache key: raise it when the same file would parse differently.
 _ARRAYS = {

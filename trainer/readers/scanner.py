@@ -147,7 +147,7 @@ def _scan(
                     fault = _i64(token)
                     break
                 has_qid |= is_qid
-                tokens, after_comma = tokens + 1, text[at - _ONE] == _COMMA
+                tokens, after_comma = tokens + 1, text[at - _ONE] == _COMMA and not is_qid
                 continue
 
         # The number is mantissa * 10**power. Digits past the nineteenth only move the power.

@@ -1,6 +1,7 @@
 """Tables of text, categories and numbers."""
 
 import codecs
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -77,10 +78,13 @@ class TableReader(Reader):
             )
         self._numbers: list[Numeric] = []
         self._terms: list[Terms] = []
+        self._training_separator: str | None = None
 
     def _fit(self, files: list[Path], split: Split) -> tuple[SparseRows, Labels]:
         listed = [name for names in self._roles.values() for name in names]
+        self._training_separator = None
         table = self._open(files, listed, labelled=True)
+        self._training_separator = table.parts[0].separator
         training, _ = split(len(table))
         roles = self._assign_roles(table, training)
         self._numbers = [Numeric(name) for name in roles["numeric"]]
@@ -115,12 +119,14 @@ class TableReader(Reader):
     def _state(self) -> dict[str, Any]:
         return {
             "label": self.label,
+            "separator": self._training_separator,
             "numeric": [number.state() for number in self._numbers],
             "terms": [terms.state() for terms in self._terms],
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         self.label = self.label or state["label"]
+        self._training_separator = options.character("separator", state["separator"])
         self._numbers = [Numeric(**item) for item in state["numeric"]]
         self._terms = [Terms.from_state(item, self._buckets()) for item in state["terms"]]
         width = self.hash_features or len(self._numbers) + sum(t.width for t in self._terms)
@@ -128,10 +134,11 @@ class TableReader(Reader):
             raise ValueError(f"the encoders give {width} columns, not {self.width}")
 
     def _open(self, files: list[Path], needed: list[str], labelled: bool) -> Table:
+        dialect = dataclasses.replace(self._dialect, usual_separator=self._training_separator)
         parts = [
             read_parquet(path, self._label_separator)
             if path.suffix.lower() in (".parquet", ".pq")
-            else read_delimited(path, self._dialect, self.label, needed, labelled)
+            else read_delimited(path, dialect, self.label, needed, labelled)
             for path in files
         ]
         return Table(parts)
@@ -178,7 +185,10 @@ class TableReader(Reader):
         if buckets := self._buckets():
             blocks = [sum(blocks, scipy.sparse.csr_array((len(table), buckets), dtype=np.float32))]
         if numbers:
-            blocks.insert(0, scipy.sparse.csr_array(np.stack(numbers, axis=1)))
+            dense = np.stack(numbers, axis=1)
+            if missing := np.count_nonzero(np.isnan(dense)):
+                log.info(f"{table.name}: {missing:,} missing numbers take their column's mean")
+            blocks.insert(0, scipy.sparse.csr_array(np.nan_to_num(dense)))
         return SparseRows.from_scipy(scipy.sparse.hstack(blocks, format="csr"))
 
     def _labels(self, table: Table) -> Labels:
