@@ -29,6 +29,29 @@ def data_dir():
 
 
 @pytest.fixture
+def cli(tmp_path, monkeypatch, capfd):
+    """Runs `python -m trainer` in this process, in an empty folder."""
+    from tests.support.command import Command
+
+    monkeypatch.chdir(tmp_path)
+    return Command(tmp_path, monkeypatch, capfd)
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpus(2))])
+def two_gpus(request):
+    """For a test that must hold on simulated GPUs, and on real ones where there are any."""
+    return request.getfixturevalue("sim") if request.param == "simulated" else None
+
+
+@pytest.fixture(params=["cpu", "simulated", pytest.param("real", marks=pytest.mark.gpus(1))])
+def device(request):
+    """The CPU, where numba kernels run, and a GPU, where torch ops do."""
+    if request.param == "simulated":
+        request.getfixturevalue("sim")
+    return torch.device({"cpu": "cpu", "simulated": "cuda:1", "real": "cuda:0"}[request.param])
+
+
+@pytest.fixture
 def sim():
     """Two simulated GPUs."""
     from trainer import simulate

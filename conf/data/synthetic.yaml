@@ -1,4 +1,4 @@
-_target_: trainer.readers.synthetic.Synthetic
+_target_: trainer.readers.Synthetic
 train: train
 test: test
 rows: 8000

@@ -1,3 +1,3 @@
-_target_: trainer.readers.torch_data.TorchData
+_target_: trainer.readers.TorchData
 num_workers: 0
 collate_fn: null

@@ -17,13 +17,15 @@ from trainer.placement.devices import CPU, describe_gpus, exists
 
 RESERVED = "__trainer__"
 VERSION = 1
-_PLAIN = (type(None), bool, int, float, complex, str, bytes, torch.device, torch.dtype, torch.Size)
+_PLAIN = (type(None), bool, int, float, complex, str, torch.device, torch.dtype, torch.Size)
 
 
 def _walk(function: Callable[[Tensor, str], Any], node: Any, where: str = "") -> Any:
     """Map the tensors, in a fixed order, refusing whatever a safe `torch.load` would refuse."""
     if type(node) in (Tensor, nn.Parameter):
         return function(node, where)
+    if type(node) in (bytes, bytearray):
+        return node or bytearray()  # A safe load refuses the way that empty bytes are pickled.
     if type(node) in _PLAIN:
         return node
     if type(node) is set and all(type(item) in _PLAIN for item in node):

@@ -37,8 +37,8 @@ def job(composed: DictConfig) -> float | None:
         outcome = _run(composed, folder)
         if goal and not (outcome.monitor or "").startswith(goal[:3]):
             raise ConfigError(
-                f"hydra.sweeper.direction={goal}, but the run's goal is {outcome.monitor or 'none'}; "
-                "make the two agree, and keep some validation data"
+                f"hydra.sweeper.direction={goal}, but the run's goal is "
+                f"{outcome.monitor or 'none'}; make the two agree, and keep some validation data"
             )
     except Exception as error:
         # Optuna would give up the whole sweep at an exception, so a failure is the worst score.

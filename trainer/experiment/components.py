@@ -21,7 +21,7 @@ def locate(node: Any, key: str) -> Callable[..., Any]:
     require_named({"_target_": target}, f"{key}.")
     try:
         # Through Hydra, so that its list of forbidden targets holds.
-        return instantiate({"_target_": target, "_partial_": True}).func  # type: ignore[no-any-return]
+        return instantiate({"_target_": target, "_partial_": True}).func
     except InstantiationException as error:
         cause: BaseException = error
         while cause.__cause__:

@@ -9,8 +9,7 @@ import numpy as np
 from trainer.errors import ConfigError, DataError
 from trainer.experiment import components
 from trainer.experiment.schema import DATA_KEYS, Config, Data
-from trainer.readers import Reader
-from trainer.readers.torch_data import TorchData
+from trainer.readers import Reader, TorchData
 from trainer.sparse import SparseDataset, SparseLoader
 
 PARTS = ("train", "val", "test")
@@ -79,7 +78,7 @@ class Datasets:
         if isinstance(dataset, SparseDataset):
             order = data.batch_size, None, shuffle, self.seed
             return SparseLoader(dataset, *order, data.layout, data.resident)
-        return self.reader.loader(dataset, data.batch_size, shuffle, self.seed)  # type: ignore[no-any-return]
+        return self.reader.loader(dataset, data.batch_size, shuffle, self.seed)
 
     def size(self, name: str) -> int:
         """`in_features` or `out_features`, as the training data has them."""
@@ -98,6 +97,6 @@ def balanced_weights(dataset: Any, labels: str) -> list[float]:
         raise ConfigError("task.class_weights=balanced needs a data file; give a list of weights")
     if labels == "sets":
         counts = np.maximum(dataset.targets.sum(axis=0), 1)
-        return (np.maximum(len(dataset) - counts, 1) / counts).tolist()  # type: ignore[no-any-return]
+        return (np.maximum(len(dataset) - counts, 1) / counts).tolist()
     counts = np.bincount(dataset.targets, minlength=len(dataset.classes))
-    return (len(dataset) / len(counts) / np.maximum(counts, 1)).tolist()  # type: ignore[no-any-return]
+    return (len(dataset) / len(counts) / np.maximum(counts, 1)).tolist()

@@ -98,10 +98,9 @@ class _Job:
         train, val = data.training()
         test = None if config.data.test is None else data.read("test")
         parts = {"train": train, "val": val, "test": test}
+        parts = {part: dataset for part, dataset in parts.items() if dataset is not None}
         name = config.data.reader["_target_"].rpartition(".")[2].removesuffix("Reader").lower()
-        log.info(
-            f"Data ({name}): {', '.join(_summary(*each) for each in parts.items() if each[1] is not None)}."
-        )
+        log.info(f"Data ({name}): {', '.join(_summary(*each) for each in parts.items())}.")
 
         if config.task.get("class_weights") == "balanced":
             config.task["class_weights"] = balanced_weights(train, data.reader.labels)
@@ -123,7 +122,6 @@ class _Job:
         loaders = {
             part: data.loader(dataset, is_training=part == "train")
             for part, dataset in parts.items()
-            if dataset is not None
         }
         metrics = {"val": trainer.fit(loaders["train"], loaders.get("val"), config.resume)}
         metrics["test"] = {} if test is None else trainer.evaluate(loaders["test"])
@@ -182,7 +180,6 @@ class _Job:
             if isinstance(dataset, SparseDataset)
             else {"summary": _summary(part, dataset)}
             for part, dataset in datasets.items()
-            if dataset is not None
         }
         records.write_provenance(self.folder, self.config, {"devices": self.plan, "data": facts})
 

@@ -17,7 +17,7 @@ def labels_for(scores: Tensor, task: Task, classes: Sequence[Any] | None) -> Any
     values = scores.numpy()
     if isinstance(task, Multilabel):
         names = classes or range(values.shape[1])
-        return [[names[column] for column in np.flatnonzero(row > 0.5)] for row in values]
+        return [[names[column] for column in np.flatnonzero(row > 0.5).tolist()] for row in values]
     if not _scores_classes(scores, task, classes):
         return values
     chosen = (values > 0.5).astype(int) if values.ndim == 1 else values.argmax(1)

@@ -49,7 +49,7 @@ def launch(config: Config, folder: Path) -> Outcome:
             stack.callback(signal.signal, number, signal.getsignal(number))
         reports = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         try:
-            return elastic_launch(job, _rank)(config, folder, threads, reports)[0]  # type: ignore[no-any-return]
+            return elastic_launch(job, _rank)(config, folder, threads, reports)[0]
         except SignalException as stopped:
             raise Interrupted(int(stopped.sigval)) from None
         except ChildFailedError as failure:
@@ -60,7 +60,7 @@ def _first_error(failure: ChildFailedError, reports: Path) -> BaseException:
     rank, first = failure.get_first_failure()
     if (report := reports / str(rank)).exists():
         error = pickle.loads(report.read_bytes())  # Written by our own rank, in a private folder.
-        return Interrupted(error) if isinstance(error, int) else error  # type: ignore[no-any-return]
+        return Interrupted(error) if isinstance(error, int) else error
     cause = first.signal_name() if first.exitcode < 0 else f"status {first.exitcode}"
     return TrainingError(f"rank {rank} died ({cause}). Continue with resume=RUN_DIR.")
 

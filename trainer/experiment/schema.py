@@ -105,7 +105,8 @@ def parse(plain: Mapping[str, Any]) -> Config:
 
 
 def _build(kind: type[T], values: Mapping[str, Any], prefix: str) -> T:
-    hints, checked = typing.get_type_hints(kind), {}
+    hints = typing.get_type_hints(kind)
+    checked: dict[str, Any] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
         if name not in hints:

@@ -57,7 +57,7 @@ def stored_config(
         return text if is_trusted else _UNNAMED + text
 
     keys = [each.name for each in dataclasses.fields(Config)]  # So, not `hydra` or `defaults`.
-    return _map_text(mark, {key: config[key] for key in keys if key in config})  # type: ignore[no-any-return]
+    return _map_text(mark, {key: config[key] for key in keys if key in config})
 
 
 def escaped(config: Any) -> Any:

@@ -36,7 +36,7 @@ class Signals:
             signal.signal(number, handler)
 
     def _note(self, number: int, _: object) -> None:
-        # A launcher passes on the Ctrl-C that its ranks have just had, so a quick second is the same.
+        # A launcher repeats the Ctrl-C that its ranks have just had, so one second is let pass.
         if number == signal.SIGINT and time.monotonic() - self._since > 1:
             raise KeyboardInterrupt
         self.received, self._since = number, min(self._since, time.monotonic())

@@ -47,7 +47,8 @@ class Run:
         start = events.RunStart(devices, progress.step, total_steps, self._history(), self.folder)
         for callback in self.callbacks:
             callback.on_run_start(start)
-        reason, best_step, metrics = "error", None, {}
+        metrics: dict[str, float] = {}
+        reason, best_step = "error", None
         try:
             with Signals() as signals:
                 ending = self._train(signals)
@@ -114,10 +115,11 @@ class Run:
                 self._count(progress.scores.pop()[0], True)  # A continued run's closing one.
             return None
         self._check_loss()
-        row = {"step": progress.step, "epoch": progress.epoch}
+        row: dict[str, float] = {"step": progress.step, "epoch": progress.epoch}
         row["lr"] = float(self.updater.optimizer.param_groups[0]["lr"])
         row |= {f"train_{name}": mean for name, mean in self.tally.take_means().items()}
-        metrics, is_best = {}, True  # With nothing to judge by, the latest weights are the best.
+        metrics: dict[str, float] = {}
+        is_best = True  # With nothing to judge by, the latest weights are the best.
         if self.val is not None:
             metrics, higher_is_better = evaluate(self.strategy, self.val)
             require_finite_loss(metrics["loss"], progress.step, "validation")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.errors import ConfigError, suggest
+from trainer.errors import ConfigError
 
 DEFAULT_EPOCHS = 30
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -35,9 +35,7 @@ class Settings:
         if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
             raise ConfigError(f"trainer.clip_norm is {self.clip_norm!r}; give a number above 0")
         if self.precision not in PRECISIONS:
-            raise ConfigError(
-                f"trainer.precision is {self.precision!r}. {suggest(str(self.precision), PRECISIONS)}"
-            )
+            raise ConfigError(f"trainer.precision is {self.precision!r}; give fp32, bf16 or fp16")
         if self.direction not in (None, "min", "max"):
             raise ConfigError(f"trainer.direction is {self.direction!r}; give min or max")
 

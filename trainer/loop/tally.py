@@ -1,7 +1,5 @@
 """Sums of losses and scalars that stay on the device until someone asks."""
 
-from collections import Counter
-
 import torch
 from torch import Tensor
 
@@ -27,13 +25,13 @@ class Tally:
 
     def settle(self) -> None:
         """Bring `sums` up to date, over all ranks. The host waits for the device here."""
-        own: Counter[str] = Counter()
+        own: dict[str, float] = {}
         for name, values in self._pending.items():
             tensors = [value.reshape(()) for value in values if isinstance(value, Tensor)]
             numbers = [value for value in values if not isinstance(value, Tensor)]
             own[name] = sum(numbers + (torch.stack(tensors).tolist() if tensors else []))
         self._pending.clear()
-        for sums in self.strategy.collect(dict(own)):
+        for sums in self.strategy.collect(own):
             for name, value in sums.items():
                 self.sums[name] = self.sums.get(name, 0) + value
 

@@ -80,6 +80,7 @@ class Updater:
 
     def step(self, batches: list[Any], tally: Tally) -> Tensor:
         """Update the weights. Returns the mean loss, on the device."""
+        loss: Any
         if self.needs_closure:
             tallies = iter([tally])  # Only the first evaluation of the loss is the step's.
             loss = self.optimizer.step(lambda: self._gradients(batches, next(tallies, None)))  # type: ignore[arg-type, return-value]
@@ -96,7 +97,7 @@ class Updater:
                 self.optimizer.step()
         if self.scheduler is not None and not self.follows_metric:
             self.scheduler.step()
-        return loss  # type: ignore[return-value]
+        return loss
 
     def _gradients(self, batches: list[Any], tally: Tally | None) -> Tensor:
         """Leave the gradient of the mean loss, over all batches and ranks, in `.grad`."""

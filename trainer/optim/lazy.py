@@ -56,7 +56,7 @@ class LazyOptimizer(torch.optim.Optimizer):
             for name in state.keys() - {"step"}:
                 state[name] = prefer_huge_pages(torch.empty_like(weight)).copy_(state[name])
 
-    def step(  # type: ignore[override]
+    def step(
         self,
         closure: Callable[[], Any] | None = None,
         deferred: Mapping[Tensor, Sequence[RowGradient]] | None = None,

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -35,7 +35,7 @@ def parallelize(module: nn.Module, device_ids: Sequence[int] | None = None) -> "
     return DataParallel(place(module, _every_gpu_unless(device_ids)[0]), device_ids)
 
 
-class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
+class DataParallel(nn.DataParallel):
     """Splits each call by rows among `device_ids`: all GPUs if None, the CPU if empty.
 
     It never moves `module`, and refuses one that is not wholly on the first device. That device
@@ -89,7 +89,7 @@ class DataParallel(nn.DataParallel):  # type: ignore[type-arg]
         return replicate(self.module, device)
 
 
-def _run_together(calls: dict[torch.device, Callable[[], Any]]) -> list[Any]:
+def _run_together(calls: Mapping[torch.device, Callable[[], Any]]) -> list[Any]:
     """Run each call in a thread that has the caller's modes and its own current device.
 
     torch's `parallel_apply` would turn bfloat16 autocast into float16, and bury error messages.

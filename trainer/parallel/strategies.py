@@ -49,7 +49,8 @@ def merge(outputs: Sequence[StepOutput], device: torch.device) -> StepOutput:
         for name, value in (output.scalars or {}).items():
             scalars[name] = scalars.get(name, 0) + here(value) * count / at_least_one(total)
     seen = concatenate([(output.predictions, output.targets) for output in outputs], device)
-    return StepOutput(sum(here(output.loss_sum) for output in outputs), total, *seen, scalars)  # type: ignore[call-arg]
+    loss_sum: Any = sum(here(output.loss_sum) for output in outputs)
+    return StepOutput(loss_sum, total, seen[0], seen[1], scalars)
 
 
 def at_least_one(count: Any) -> Any:

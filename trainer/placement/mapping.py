@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from trainer.errors import PlacementError
 from trainer.placement.devices import INDEXLESS, DeviceLike, concrete, parse_device
-from trainer.placement.nested import map_tensors
+from trainer.placement.nested import map_tensors, to_device
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class Placement:
             elif isinstance(item, torch.optim.Optimizer):
                 _move_state(item, move)
             elif isinstance(item, PackedSequence):
-                return item.to(concrete(self(item.data.device)))
+                return to_device(item, concrete(self(item.data.device)))
             else:
                 return move(item)
             return item

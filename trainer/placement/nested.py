@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,18 +17,16 @@ def map_tensors(function: Callable[[Any], Any], tree: Any, whole: tuple[type, ..
     lightning-utilities' `apply_to_collection` will not do: it deep-copies the tensors of a
     dataclass and cannot rebuild a frozen one.
     """
-    if isinstance(tree, Tensor) or isinstance(tree, whole):
+    if isinstance(tree, (Tensor, *whole)):
         return function(tree)
     if type(tree) in (tuple, list):
         return type(tree)([map_tensors(function, item, whole) for item in tree])
     if isinstance(tree, Mapping):
         items = {key: map_tensors(function, value, whole) for key, value in tree.items()}
-        if not isinstance(tree, MutableMapping):
+        # A copy keeps extra attributes, but of other mappings it would share the store.
+        if not isinstance(tree, dict | UserDict):
             return type(tree)(items)  # type: ignore[call-arg]
-        # A copy keeps extra attributes, unless it would share the original's store.
-        result = copy.copy(tree) if isinstance(tree, dict) or hasattr(tree, "__copy__") else None
-        if result is None:
-            return type(tree)(items)  # type: ignore[call-arg]
+        result = copy.copy(tree)
         for key, value in items.items():
             result[key] = value
         return result

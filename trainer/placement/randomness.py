@@ -38,7 +38,8 @@ def restore(state: dict[str, Any], devices: Sequence[torch.device] = ()) -> None
     """The first saved GPU's state goes to the first of `devices`, and so on."""
     key, *rest = state["numpy"]
     random.setstate(state["python"])
-    np.random.set_state(("MT19937", np.frombuffer(key, "<u4"), *rest))
+    legacy: Any = ("MT19937", np.frombuffer(key, "<u4"), *rest)
+    np.random.set_state(legacy)
     torch.set_rng_state(from_bytes(state["cpu"]))
     gpus = [device for device in devices if device.type == "cuda"]
     for gpu, saved in zip(gpus, state["gpus"].values(), strict=False):

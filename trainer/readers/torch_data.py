@@ -23,7 +23,7 @@ Collate = Callable[[list[Any]], Any]
 
 def _stack_tensors(rows: list[Tensor], *, collate_fn_map: Any) -> Tensor:
     if rows[0].layout == torch.strided:
-        return torch_collate.collate_tensor_fn(rows)  # type: ignore[no-any-return]
+        return torch_collate.collate_tensor_fn(rows)
     parts = [row.to_sparse_coo() for row in rows]
     is_one_row = rows[0].dim() == 2 and rows[0].shape[0] == 1
     return (torch.cat(parts) if is_one_row else torch.stack(parts)).coalesce()
@@ -38,14 +38,17 @@ def _stack_scipy(rows: list[Any], *, collate_fn_map: Any) -> Tensor:
 
 def collate(samples: list[Any]) -> Any:
     """torch's default collation, except that sparse rows become one (rows, features) tensor."""
-    sparse = {Tensor: _stack_tensors, (scipy.sparse.sparray, scipy.sparse.spmatrix): _stack_scipy}
+    sparse: Any = {
+        Tensor: _stack_tensors,
+        (scipy.sparse.sparray, scipy.sparse.spmatrix): _stack_scipy,
+    }
     return torch_collate.collate(
         samples, collate_fn_map=torch_collate.default_collate_fn_map | sparse
     )
 
 
 class _Batches(Dataset[Any]):
-    """Builds a batch under a seed of its own, so random augmentation survives workers and resume."""
+    """Builds a batch under a seed of its own, so workers and resumes augment alike."""
 
     def __init__(self, dataset: Any, collate_fn: Collate) -> None:
         self.dataset, self.collate_fn = dataset, collate_fn

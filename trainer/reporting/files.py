@@ -15,7 +15,7 @@ def folder_of(event: events.RunStart, callback: events.Callback) -> Path:
 
 
 class History(events.Callback):
-    """`history.csv`. A resumed run starts from its checkpoint's rows, so none is lost or doubled."""
+    """`history.csv`. A resume starts from its checkpoint's rows, so none is lost or doubled."""
 
     def on_run_start(self, event: events.RunStart) -> None:
         self.path, self.rows = folder_of(event, self) / "history.csv", list(event.history)

@@ -39,14 +39,14 @@ class SparseRows:
                 f"expected a matrix of real numbers with at most {MAX_WIDTH:,} columns, but found "
                 f"shape {matrix.shape} and dtype {matrix.dtype}"
             )
-        with np.errstate(over="ignore"):
-            matrix = matrix.astype(np.float32)
-        if hasattr(matrix, "check_format"):  # SciPy's conversions trust the indices.
-            try:
+        try:
+            matrix = matrix.copy()
+            if hasattr(matrix, "check_format"):  # SciPy's conversions trust the indices.
                 matrix.check_format(full_check=True)
-            except ValueError as error:
-                raise DataError(f"the sparse matrix is malformed: {error}") from None
-        csr = scipy.sparse.csr_array(matrix)
+        except ValueError as error:
+            raise DataError(f"the sparse matrix is malformed: {error}") from None
+        with np.errstate(over="ignore"):
+            csr = scipy.sparse.csr_array(matrix.astype(np.float32, copy=False))
         csr.sum_duplicates()
         if len(bad := np.flatnonzero(~np.isfinite(csr.data))):
             row = np.searchsorted(csr.indptr, bad[0], side="right") - 1

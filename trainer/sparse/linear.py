@@ -23,6 +23,7 @@ class SparseLinear(nn.Module):
     gives it a row-sparse gradient.
     """
 
+    bias: Tensor | None
     # In a replica that fetches only the rows it needs: the original's weight.
     remote_weight: Callable[[], Tensor] | None = None
 

@@ -32,7 +32,11 @@ def sparse_tensor(
             raise DataError(f"indices must be integers, but their dtype is {indices.dtype}")
         try:
             return torch.sparse_coo_tensor(
-                indices.long(), values, shape, device=device, check_invariants=device.type != "meta"
+                indices.long(),
+                values,
+                list(shape),
+                device=device,
+                check_invariants=device.type != "meta",
             )
         except (torch.OutOfMemoryError, PlacementError):
             raise
@@ -75,7 +79,12 @@ class Csr(NamedTuple):
 def coalesced(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
     """A COO tensor from indices known to be in range, sorted and distinct."""
     return torch.sparse_coo_tensor(
-        indices, values, shape, device=values.device, check_invariants=False, is_coalesced=True
+        indices,
+        values,
+        list(shape),
+        device=values.device,
+        check_invariants=False,
+        is_coalesced=True,
     )
 
 

@@ -14,7 +14,7 @@ from torchmetrics.classification import (
 
 
 class _AUROC(BinaryAUROC):
-    def compute(self) -> Tensor:
+    def compute(self) -> Tensor:  # type: ignore[override]
         """NaN where only one class was seen; torchmetrics would report 0."""
         targets = torch.cat(self.target)
         return super().compute() if targets.min() != targets.max() else torch.tensor(torch.nan)

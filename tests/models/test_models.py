@@ -1,0 +1,35 @@
+import itertools
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.data import csr, matrix
+from trainer.models import MLP, FactorizationMachine
+
+
+def test_factorization_machine_equals_the_sum_over_pairs(device):
+    model, x = FactorizationMachine(9, 2, factors=4), csr(matrix(7, 9, 0.5))
+    for parameter in model.parameters():
+        torch.nn.init.normal_(parameter)
+    dense, vectors = x.to_dense(), model.vectors.weight.view(9, 2, 4)
+    expected = dense @ model.linear.weight + model.linear.bias
+    for i, j in itertools.combinations(range(9), 2):
+        expected = expected + (dense[:, i] * dense[:, j])[:, None] * (vectors[i] * vectors[j]).sum(
+            1
+        )
+    wanted = torch.autograd.grad(expected.sin().sum(), list(model.parameters()))
+    model.to(device)
+    for batch in (x, dense):
+        out = model(batch.to(device))
+        grads = torch.autograd.grad(out.sin().sum(), list(model.parameters()))
+        assert grads[-1].is_sparse == (batch is x)
+        actual = [out.cpu(), *(grad.to_dense().cpu() for grad in grads)]
+        assert_close(actual, [expected, *wanted], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("hidden", [[8], [8, 5]])
+def test_mlp_takes_sparse_and_dense_alike(hidden):
+    model, x = MLP(30, 3, hidden, dropout=0.5), csr(matrix())
+    assert not torch.equal(model(x), model(x))
+    assert_close(model.eval()(x), model(x.to_dense()))

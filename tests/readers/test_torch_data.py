@@ -1,0 +1,32 @@
+import numpy as np
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.support.data import csr, dataset
+from tests.support.user_code import NoisyImages
+from trainer.readers.torch_data import DatasetLoader
+
+
+@pytest.mark.parametrize("kind", ["scipy", "torch"])
+@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+def test_sparse_rows_survive_workers(kind, context):
+    data = dataset(11)
+    dense = csr(data.to_scipy()).to_dense()
+    rows = (
+        data
+        if kind == "scipy"
+        else [(x.to_sparse(), y) for x, y in zip(dense, data.targets, strict=True)]
+    )
+    workers = {"num_workers": 2, "multiprocessing_context": context} if context else {}
+    batches = list(DatasetLoader(rows, 4, **workers))
+    assert all(x.layout != torch.strided for x, _ in batches)
+    assert_close([x.to_dense() for x, _ in batches], list(dense.split(4)))
+    np.testing.assert_array_equal(torch.cat([y for _, y in batches]), data.targets)
+
+
+def test_random_augmentation_is_the_same_with_workers_and_new_each_epoch():
+    alone, helped = (DatasetLoader(NoisyImages(), 16, num_workers=count) for count in (0, 2))
+    first = list(alone)
+    assert_close(first, list(helped), atol=0, rtol=0)
+    assert not torch.equal(first[0][0], next(iter(alone))[0])
