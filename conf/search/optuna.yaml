@@ -1,5 +1,5 @@
 # @package _global_
-# Needs the optuna extra. A range on the command line replaces the one here.
+# Needs the optuna extra. A range or a value on the command line replaces the range here.
 defaults:
   - override /hydra/sweeper: optuna
 

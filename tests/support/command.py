@@ -15,6 +15,7 @@ import torch
 from trainer.cli import main
 
 ROOT = Path(__file__).resolve().parents[2]
+SMALL = ("data.rows=300", "data.features=50", "data.batch_size=64", "trainer.max_epochs=2")
 
 
 @dataclass

@@ -58,13 +58,14 @@ class Arguments:
         self.flags = [f"--{name.replace('_', '-')}={v}" for name, v in vars(known).items() if v]
         self.flags += [text for text in rest if text.startswith("-")]
         self.overrides = [_parse(text) for text in rest if not text.startswith("-")]
-        folders = [Path(each) for each in (known.config_dir, known.config_path) if each]
+        self.has_own_base = bool(known.config_name or known.config_path)
         if known.config_dir and not known.config_path:
             _refuse_shadowed(Path(known.config_dir))
+        folders = [Path(each) for each in (CONF, known.config_dir, known.config_path) if each]
         self.groups = {
-            path.parent.relative_to(folder).as_posix()
-            for folder in (CONF, *folders)
-            for path in folder.glob("*/**/*.yaml")
+            path.relative_to(folder).as_posix()
+            for folder in folders
+            for path in folder.glob("*/**/")
         }
 
     def value(self, key: str) -> Any:
@@ -84,10 +85,11 @@ class Arguments:
         texts = []
         for each in self.overrides:
             key, text = each.key_or_group, str(each.input_line)
-            if each.is_delete() or key.startswith("hydra") or each.package:
+            is_group = key in self.groups and not isinstance(_plain(each), dict)
+            if is_group and (CONF / key).is_dir() and not self.has_own_base:
+                texts.append(text.lstrip("+"))
+            elif is_group or each.is_delete() or key.startswith("hydra") or each.package:
                 texts.append(text)
-            elif key in self.groups and not isinstance(_plain(each), dict):
-                texts.append(text.lstrip("+") if (CONF / key).is_dir() else f"+{text.lstrip('+')}")
             else:
                 texts.append(f"++{text.lstrip('+')}")
         return texts

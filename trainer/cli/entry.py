@@ -65,6 +65,9 @@ def _explain(error: Exception) -> str:
     if isinstance(error, MissingConfigException) and error.options:
         group, _, name = str(error.missing_cfg_file).rpartition("/")
         return f"{group}={name} is not a known choice. {suggest(name, error.options)}"
+    if ambiguous := re.match(r"Ambiguous value for argument '\+*(.*?)=(.*)'", str(error)):
+        key, values = ambiguous.groups()
+        return f"{key}={values} has commas. For a list write '{key}=[{values}]'; for a sweep add -m."
     # What follows these words is about Hydra's insides.
     text = re.split(r"\n\s*(?:Config search path|object_type=)", str(error))[0].strip()
     if error.__cause__ is not None and isinstance(error, HydraException):

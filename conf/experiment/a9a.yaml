@@ -1,0 +1,12 @@
+# @package _global_
+# Census income, as 123 binary features.
+defaults:
+  - override /data: libsvm
+  - override /model: mlp
+
+data_dir: ???
+data:
+  train: ${data_dir}/a9a/a9a
+  test: ${data_dir}/a9a/a9a.t
+optimizer:
+  weight_decay: 0.0001

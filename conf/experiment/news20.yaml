@@ -1,0 +1,16 @@
+# @package _global_
+# Twenty newsgroups as word counts, trained on a sample of 2,000 rows.
+defaults:
+  - override /data: libsvm
+
+data_dir: ???
+data:
+  train: ${data_dir}/news20/news20-multiclass.gz
+  test: ${data_dir}/news20/news20.t.dat
+  weighting: [tfidf]
+  batch_size: 64
+optimizer:
+  lr: 1.0
+  initial_accumulator_value: 0.00001 # Or a word seen once would take a full-sized step.
+trainer:
+  max_epochs: 60
