@@ -19,7 +19,7 @@ simulate: false
 seed: 0
 checkpoint: null
 resume: null
-data_dir: null
+data_dir: data
 
 data:
   train: null

@@ -23,8 +23,14 @@ class RunStart:
 class Step:
     step: int  # Optimizer steps taken, this one included.
     epoch: int  # Epochs finished.
-    loss: Tensor  # Still on its device: reading it makes the host wait for a GPU.
     lr: float
+    loss_sum: Tensor
+    count: Tensor | float
+
+    @property
+    def loss(self) -> Tensor:
+        """The mean loss, still on its device: `.item()` makes the host wait for a GPU."""
+        return self.loss_sum / self.count
 
 
 @dataclass(frozen=True, slots=True)

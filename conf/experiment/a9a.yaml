@@ -4,7 +4,6 @@ defaults:
   - override /data: libsvm
   - override /model: mlp
 
-data_dir: ???
 data:
   train: ${data_dir}/a9a/a9a
   test: ${data_dir}/a9a/a9a.t

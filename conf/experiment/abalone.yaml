@@ -6,7 +6,6 @@ defaults:
   - override /model: mlp
   - override /optimizer: adam
 
-data_dir: ???
 data:
   train: ${data_dir}/abalone/train.libsvm
   test: ${data_dir}/abalone/test.libsvm

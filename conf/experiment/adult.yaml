@@ -4,7 +4,6 @@ defaults:
   - override /data: table
   - override /model: mlp
 
-data_dir: ???
 data:
   train: ${data_dir}/adult/adult.data
   test: ${data_dir}/adult/adult.test.csv

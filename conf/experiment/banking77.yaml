@@ -3,7 +3,6 @@
 defaults:
   - override /data: table
 
-data_dir: ???
 data:
   train: ${data_dir}/banking77/train.csv
   test: ${data_dir}/banking77/test.csv

@@ -6,7 +6,6 @@ defaults:
   - override /model: mlp
   - override /optimizer: adam
 
-data_dir: ???
 data:
   train: ${data_dir}/bibtex/train.txt.gz
   test: ${data_dir}/bibtex/test.txt.gz

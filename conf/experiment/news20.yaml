@@ -3,7 +3,6 @@
 defaults:
   - override /data: libsvm
 
-data_dir: ???
 data:
   train: ${data_dir}/news20/news20-multiclass.gz
   test: ${data_dir}/news20/news20.t.dat

@@ -15,8 +15,7 @@ from trainer.checkpoint import sealed
 from trainer.errors import CheckpointError
 
 G0, G1 = torch.device("cuda:0"), torch.device("cuda:1")
-DTYPES = """bool uint8 int8 int16 int32 int64 uint16 uint32 uint64 float16 bfloat16 float32 float64
-complex64 float8_e4m3fn float8_e5m2""".split()
+DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "float8_e4m3fn", "float8_e5m2"]
 
 
 @pytest.fixture

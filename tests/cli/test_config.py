@@ -14,7 +14,10 @@ def test_the_default_run_learns_and_writes_its_files(cli):
     assert files >= {"history.csv", "placement.json", "config.yaml", "run.json", "curves.png"}
     assert files >= {f"checkpoints/{name}.pt" for name in ("last", "previous", "best")}
     record = run.json("run.json")
-    assert record["versions"]["torch"] == torch.__version__ and len(record["data"]["train"]["sha256"]) == 64
+    assert (
+        record["versions"]["torch"] == torch.__version__
+        and len(record["data"]["train"]["sha256"]) == 64
+    )
 
 
 def test_two_runs_never_share_a_default_folder(cli):
@@ -62,9 +65,13 @@ def test_all_three_spellings_give_one_run(cli):
         ("model._target_=nowhere.Net", "No module named 'nowhere'"),
         ("model._target_=torch.nn.Conv2d", "missing a required argument: 'in_channels'"),
         ("seed=${nothing}", "nothing"),
-        ("experiment=a9a", "data_dir is not set"),
+        ("experiment=a9a", "data/a9a/a9a"),
+        ("seed=???", "seed is not set"),
         ("resume=nowhere", "nowhere does not exist"),
-        ("data.features=2000000000 model=mlp model.hidden=[4096] data=libsvm data.train=two", "data.hash_features"),
+        (
+            "data.features=2000000000 model=mlp model.hidden=[4096] data=libsvm data.train=two",
+            "data.hash_features",
+        ),
     ],
 )
 def test_a_mistake_gets_one_message(cli, arguments, message):

@@ -62,7 +62,9 @@ def test_batch_norm_and_workers_raise_no_alarm(cli):
 def test_a_graph_trains_on_one_gpu_and_is_refused_on_two(cli):
     graph = ["data=torch", f"data.train._target_={USER}.graph", "data.val_fraction=0"]
     graph += [f"model._target_={USER}.GraphNet", f"task._target_={USER}.NodeTask", "simulate=true"]
-    losses = [float(row["train_loss"]) for row in cli(*graph, "device_ids=[1]").table("history.csv")]
+    losses = [
+        float(row["train_loss"]) for row in cli(*graph, "device_ids=[1]").table("history.csv")
+    ]
     assert losses[-1] < losses[0] / 2
     assert "not splittable" in cli.refusal(*graph, "device_ids=[1,0]")
 
@@ -72,7 +74,9 @@ def test_the_run_says_what_it_is_and_what_each_device_held(cli):
     assert run.out.startswith("SIMULATED") and "estimated peak" in run.out
     assert "not rehearsed" in run.err and run.json("run.json")["simulated"]
     report = run.json("placement.json")
-    facts = [(row["device"], row["parameter_bytes"], row["optimizer_bytes"]) for row in report["devices"]]
+    facts = [
+        (row["device"], row["parameter_bytes"], row["optimizer_bytes"]) for row in report["devices"]
+    ]
     assert facts == [("cuda:1", 4 * 51, 4 * 51), ("cuda:0", 0, 0)]
     assert all(row["peak_bytes"] > row["data_bytes"] > 0 for row in report["devices"])
     assert report["simulated"] and report["bytes_between_gpus_per_step"] > 0

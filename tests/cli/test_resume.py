@@ -10,13 +10,22 @@ from tests.support.data import matrix, write_libsvm
 from trainer import load_checkpoint, save_checkpoint
 
 USER = "tests.support.user_code"
-NOISY = ("model=mlp", "model.hidden=[8]", "model.dropout=0.2", "trainer.accumulate=2", "scheduler=cosine")
+NOISY = (
+    "model=mlp",
+    "model.hidden=[8]",
+    "model.dropout=0.2",
+    "trainer.accumulate=2",
+    "scheduler=cosine",
+)
 
 
 def assert_same_run(actual, expected):
     for name in ("last.pt", "best.pt"):
         assert_close(actual.weights(name), expected.weights(name), atol=0, rtol=0)
-    histories = [[{k: float(v) for k, v in row.items()} for row in run.table("history.csv")] for run in (actual, expected)]
+    histories = [
+        [{k: float(v) for k, v in row.items()} for row in run.table("history.csv")]
+        for run in (actual, expected)
+    ]
     assert histories[0] == [pytest.approx(row, rel=1e-12) for row in histories[1]]
     assert actual.metrics == expected.metrics
 
@@ -70,14 +79,18 @@ def test_a_signal_saves_and_prints_the_command_that_continues(cli, name, code, d
 
 def test_resume_takes_the_runs_config_from_any_folder_and_overrides_win(cli, monkeypatch):
     write_libsvm(cli.home / "rows", matrix(), [0, 1] * 25)
-    run = cli("data=libsvm", "data.train=rows", "model=mlp", "model.hidden=[8]", "trainer.max_epochs=1")
+    run = cli(
+        "data=libsvm", "data.train=rows", "model=mlp", "model.hidden=[8]", "trainer.max_epochs=1"
+    )
     monkeypatch.chdir(run.folder)
     changes = "model.dropout=0.1", "optimizer.lr=0.5", "trainer.max_epochs=2", "logger=tensorboard"
     resumed = cli(f"resume={run.folder}", *changes, folder=run.folder)
     assert [row["lr"] for row in resumed.table("history.csv")] == ["0.1", "0.5"]
     assert "dropout: 0.1" in (run.folder / "config.yaml").read_text()
 
-    assert "first.weight was" in cli.refusal(f"resume={run.folder}", "model.hidden=[9]", folder=run.folder)
+    assert "first.weight was" in cli.refusal(
+        f"resume={run.folder}", "model.hidden=[9]", folder=run.folder
+    )
     write_libsvm(cli.home / "rows", matrix(seed=1), [0, 1] * 25)
     assert "training data has changed" in cli.refusal(f"resume={run.folder}", folder=run.folder)
 
@@ -85,7 +98,9 @@ def test_resume_takes_the_runs_config_from_any_folder_and_overrides_win(cli, mon
 @pytest.mark.parametrize("ids", ["[0]", "[0,1]", "[]"])
 def test_resume_on_other_devices(cli, ids):
     run = cli(*SMALL, "device_ids=[1,0]", "simulate=true", "trainer.max_steps=3")
-    resumed = cli(f"resume={run.folder}", f"device_ids={ids}", "trainer.max_steps=null", folder=run.folder)
+    resumed = cli(
+        f"resume={run.folder}", f"device_ids={ids}", "trainer.max_steps=null", folder=run.folder
+    )
     assert_close(resumed.weights(), cli(*SMALL).weights(), atol=1e-4, rtol=1e-4)
 
 
@@ -120,14 +135,19 @@ def test_own_code_runs_only_when_named_again(cli):
     "planted",
     [
         {"model": {"_target_": "os.mkdir", "_args_": ["ran"]}},
-        {"task": {"_target_": "trainer.tasks.Classification", "metrics": {"m": {"_target_": "os.mkdir", "path": "ran"}}}},
+        {
+            "task": {
+                "_target_": "trainer.tasks.Classification",
+                "metrics": {"m": {"_target_": "os.mkdir", "path": "ran"}},
+            }
+        },
         {"data": {"_target_": "trainer.readers.TorchData", "collate_fn": "os.mkdir"}},
     ],
 )
 def test_a_planted_target_is_not_called(cli, planted):
     content = load_checkpoint(cli(*SMALL).folder / "checkpoints/last.pt")
     save_checkpoint(content | {"config": content["config"] | planted}, "planted.pt")
-    for arguments in (["resume=planted.pt"], ["mode=predict", "checkpoint=planted.pt"]):
+    for arguments in (["resume=planted.pt"], ["mode=evaluate", "checkpoint=planted.pt"]):
         assert "=os.mkdir" in cli.refusal(*arguments)
     assert not (cli.home / "ran").exists()
 
@@ -137,10 +157,15 @@ def test_a_stored_config_is_not_evaluated(cli, monkeypatch):
     content = load_checkpoint(cli(*SMALL).folder / "checkpoints/last.pt")
     text = "\\${oc.env:SECRET} ${oc.env:SECRET}"
     hydra = {"callbacks": {"x": {"_target_": "os.mkdir", "path": "ran"}}}
-    save_checkpoint(content | {"config": content["config"] | {"data_dir": text, "hydra": hydra}}, "odd.pt")
+    save_checkpoint(
+        content | {"config": content["config"] | {"data_dir": text, "hydra": hydra}}, "odd.pt"
+    )
     run = cli("resume=odd.pt", "trainer.max_epochs=3")
     assert load_checkpoint(run.folder / "checkpoints/last.pt")["config"]["data_dir"] == text
-    assert "leaked" not in cli("mode=inspect", "checkpoint=odd.pt").out and not (cli.home / "ran").exists()
+    assert (
+        "leaked" not in cli("mode=inspect", "checkpoint=odd.pt").out
+        and not (cli.home / "ran").exists()
+    )
 
 
 def test_every_checkpoint_opens_with_torch_alone(cli):

@@ -42,7 +42,9 @@ def test_optuna_beats_a_poor_learning_rate(cli):
 
 
 def test_submitit_runs_each_job_in_a_process(tmp_path):
-    python("-m", "trainer", *SMALL, "cluster=local", "seed=1,2", "hydra.sweep.dir=sweep", cwd=tmp_path)
+    python(
+        "-m", "trainer", *SMALL, "cluster=local", "seed=1,2", "hydra.sweep.dir=sweep", cwd=tmp_path
+    )
     assert sorted(row["seed"] for row in table(tmp_path / "sweep")) == ["1", "2"]
 
 

@@ -30,7 +30,9 @@ def train(cli, kind, *arguments):
     write_libsvm(cli.home / "train", X[:90], labels[:90])
     write_libsvm(cli.home / "test", X[90:], labels[90:])
     data = "data=libsvm", "data.train=train", "data.test=test", "data.batch_size=13"
-    return cli(*data, f"task={task}", "data.weighting=[max_abs]", "trainer.max_epochs=3", *arguments)
+    return cli(
+        *data, f"task={task}", "data.weighting=[max_abs]", "trainer.max_epochs=3", *arguments
+    )
 
 
 @pytest.mark.parametrize("model", ["linear", "mlp", "fm"])
@@ -71,10 +73,17 @@ def test_prediction_needs_no_labels(cli):
     run = train(cli, "three")
     write_libsvm(cli.home / "new", X[90:], ["?"] * 30)
     tables = [
-        cli("mode=predict", f"checkpoint={run.folder}", f"data.test={name}").table("predictions.csv")
+        cli("mode=predict", f"checkpoint={run.folder}", f"data.test={name}").table(
+            "predictions.csv"
+        )
         for name in ("new", "test")
     ]
-    assert tables[0] == tables[1] and list(tables[0][0]) == ["prediction", "score_5", "score_15", "score_25"]
+    assert tables[0] == tables[1] and list(tables[0][0]) == [
+        "prediction",
+        "score_5",
+        "score_15",
+        "score_25",
+    ]
 
 
 def test_label_codings_train_identically(cli):
@@ -93,10 +102,14 @@ def test_a_task_that_does_not_fit_names_the_one_that_would(cli, kind, task):
 
 def test_balanced_weights_and_a_metric_by_config(cli):
     metric = "task.metrics.f1={_target_:torchmetrics.F1Score,task:multiclass,num_classes:3}"
-    run = train(cli, "three", "task.class_weights=balanced", "data.val=test", metric, "trainer.monitor=f1")
+    run = train(
+        cli, "three", "task.class_weights=balanced", "data.val=test", metric, "trainer.monitor=f1"
+    )
     saved = load_checkpoint(run.folder / "checkpoints/best.pt")["config"]["task"]["class_weights"]
     labels = LABELS["three"][1][:90]
-    assert saved == pytest.approx(compute_class_weight("balanced", classes=np.unique(labels), y=labels))
+    assert saved == pytest.approx(
+        compute_class_weight("balanced", classes=np.unique(labels), y=labels)
+    )
     assert run.metrics["test"]["f1"] == pytest.approx(run.metrics["test"]["accuracy"])
 
 
@@ -106,7 +119,9 @@ def test_a_raw_table_is_predicted_and_formulas_stay_text(cli):
     (cli.home / "train.csv").write_text("\n".join(["text,label", *lines]))
     (cli.home / "new.csv").write_text("\n".join(["text", *texts.values()]))
     run = cli("data=table", "data.train=train.csv", "data.label=label", "trainer.max_epochs=3")
-    rows = cli("mode=predict", f"checkpoint={run.folder}", "data.test=new.csv").table("predictions.csv")
+    rows = cli("mode=predict", f"checkpoint={run.folder}", "data.test=new.csv").table(
+        "predictions.csv"
+    )
     assert [row["prediction"] for row in rows] == ["'=1+1", "-1", "'@home"]
 
 
@@ -114,7 +129,9 @@ def test_a_matrix_with_labels_beside_it(cli):
     scipy.sparse.save_npz(cli.home / "x.npz", X[:90])
     np.save(cli.home / "x.labels.npy", LABELS["three"][1][:90])
     options = "data.batch_size=13", "data.weighting=[max_abs]", "trainer.max_epochs=3"
-    assert_close(cli("data=matrix", "data.train=x.npz", *options).weights(), train(cli, "three").weights())
+    assert_close(
+        cli("data=matrix", "data.train=x.npz", *options).weights(), train(cli, "three").weights()
+    )
 
 
 def test_load_model_imports_only_what_is_allowed(cli, sim):
@@ -137,10 +154,26 @@ def test_inspect_needs_no_device(cli):
 def test_format_1_opens_evaluates_and_resumes(cli):
     """The fixture was written at step 3, on simulated GPUs, by the arguments below."""
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", cli.home, dirs_exist_ok=True)
-    arguments = ["data=libsvm", "data.train=rows.txt", "data.weighting=[tfidf]", "data.batch_size=8"]
-    arguments += ["model=mlp", "model.hidden=[8]", "optimizer=adam", "scheduler=cosine", "trainer.max_epochs=2"]
+    arguments = [
+        "data=libsvm",
+        "data.train=rows.txt",
+        "data.weighting=[tfidf]",
+        "data.batch_size=8",
+    ]
+    arguments += [
+        "model=mlp",
+        "model.hidden=[8]",
+        "optimizer=adam",
+        "scheduler=cosine",
+        "trainer.max_epochs=2",
+    ]
     saved = torch.load("last.pt", weights_only=True)
     assert saved["__trainer__"]["version"] == 1 and saved["step"] == 3
-    assert cli("mode=evaluate", "checkpoint=last.pt", "data.test=rows.txt").metrics["test"]["rows"] == 40
-    resumed = cli("resume=last.pt", "data.train=rows.txt", "callbacks.stop=null", "device_ids=[]")
-    assert_close(resumed.weights(), cli(*arguments, "device_ids=[]").weights(), atol=1e-5, rtol=1e-4)
+    assert (
+        cli("mode=evaluate", "checkpoint=last.pt", "data.test=rows.txt").metrics["test"]["rows"]
+        == 40
+    )
+    resumed = cli("resume=last.pt", "data.train=rows.txt", "device_ids=[]")
+    assert_close(
+        resumed.weights(), cli(*arguments, "device_ids=[]").weights(), atol=1e-5, rtol=1e-4
+    )

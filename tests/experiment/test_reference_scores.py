@@ -16,13 +16,18 @@ def test_a9a_with_no_tuning_on_every_placement(cli, a9a):
     for ids in ([1, 0], [1], [2, 0, 1]):
         run = cli(*a9a, f"+device_ids={ids}", "simulate=true")
         assert run.metrics["test"]["loss"] == pytest.approx(expected["loss"], abs=1e-4)
-        holders = [row["device"] for row in run.json("placement.json")["devices"] if row["parameter_bytes"]]
+        holders = [
+            row["device"] for row in run.json("placement.json")["devices"] if row["parameter_bytes"]
+        ]
         assert holders == [f"cuda:{ids[0]}"]
 
 
 @pytest.mark.parametrize(
     ("train", "test", "rows"),
-    [("a9a/a9a", "a9a/a9a.t", 2000), ("agaricus/agaricus.txt.train", "agaricus/agaricus.txt.test", None)],
+    [
+        ("a9a/a9a", "a9a/a9a.t", 2000),
+        ("agaricus/agaricus.txt.train", "agaricus/agaricus.txt.test", None),
+    ],
 )
 def test_defaults_land_near_scikit_learn(cli, data_dir, train, test, rows):
     lines = (data_dir / train).read_text().splitlines(keepends=True)[:rows]

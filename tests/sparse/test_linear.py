@@ -77,6 +77,20 @@ def test_a_malformed_tensor_never_reaches_a_kernel(offsets, columns):
             use(x)
 
 
+@pytest.mark.parametrize("outputs", [1, 8])
+def test_gradients_accumulate_in_place(device, outputs):
+    layer, batches = (
+        SparseLinear(30, outputs).to(device),
+        [matrix(5, density=d) for d in (0, 0.2, 0, 0.9)],
+    )
+    for _ in range(2):
+        layer.zero_grad(set_to_none=False)
+        for x in batches:
+            layer(csr(x, device)).sum().backward()
+        expected = torch.from_numpy(sum(batches).sum(0))[:, None].expand(30, outputs)
+        assert_close(layer.weight.grad.to_dense().cpu(), expected)
+
+
 def test_wrong_width_is_refused():
     with pytest.raises(DataError, match="30 columns.*in_features=31"):
         SparseLinear(31, 1)(csr(matrix()))

@@ -28,6 +28,8 @@ def choose_base(arguments: Arguments) -> tuple[str, list[str]]:
         # Neither the training data nor the training devices are needed.
         needed = {"model": saved["model"], "task": saved["task"], "seed": saved["seed"]}
         needed["data"] = saved["data"] | {"train": None, "val": None}
+        if arguments.value("mode") == "predict":  # It computes no metric, so none needs trust.
+            needed["task"].pop("metrics", None)
         needed["trainer"] = {"precision": saved["trainer"]["precision"]}
         return _register(needed, arguments), []
     return "config", []

@@ -8,6 +8,7 @@ import signal
 import sys
 import time
 import traceback
+from typing import Any
 
 import hydra
 from hydra.errors import HydraException, MissingConfigException
@@ -16,7 +17,7 @@ from yaml import YAMLError
 
 from trainer.cli.arguments import Arguments
 from trainer.cli.bases import choose_base
-from trainer.cli.job import job
+from trainer.cli.job import Failure, job
 from trainer.errors import TrainerError, suggest
 from trainer.experiment.notices import show_notices
 from trainer.experiment.run import run
@@ -52,7 +53,11 @@ def _compose_and_run(arguments: Arguments) -> None:
     os.environ["TRAINER_RUN_NAME"] = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand errors to us, unprinted.
     sys.argv[1:] = [*overrides, *arguments.flags]
-    hydra.main(str(CONF), name, version_base="1.3")(job)()
+    try:
+        return hydra.main(str(CONF), name, version_base="1.3")(job)()
+    except Failure as failure:
+        cause: Any = failure.__cause__
+    raise cause
 
 
 def _passed_through_a_run(error: BaseException) -> bool:
@@ -67,7 +72,9 @@ def _explain(error: Exception) -> str:
         return f"{group}={name} is not a known choice. {suggest(name, error.options)}"
     if ambiguous := re.match(r"Ambiguous value for argument '\+*(.*?)=(.*)'", str(error)):
         key, values = ambiguous.groups()
-        return f"{key}={values} has commas. For a list write '{key}=[{values}]'; for a sweep add -m."
+        return (
+            f"{key}={values} has commas. For a list write '{key}=[{values}]'; for a sweep add -m."
+        )
     # What follows these words is about Hydra's insides.
     text = re.split(r"\n\s*(?:Config search path|object_type=)", str(error))[0].strip()
     if error.__cause__ is not None and isinstance(error, HydraException):

@@ -23,6 +23,10 @@ from trainer.experiment.stored import escaped, own_code
 from trainer.parallel.distributed import global_rank
 
 
+class Failure(BaseException):
+    """Carries its cause past Hydra, which would print a line of its own before ours."""
+
+
 def job(composed: DictConfig) -> float | None:
     """Returns the monitored validation metric, for a sweeper to optimise."""
     hydra = HydraConfig.get()
@@ -30,6 +34,8 @@ def job(composed: DictConfig) -> float | None:
     if hydra.mode != RunMode.MULTIRUN:
         try:
             return _run(composed, folder).score
+        except Exception as error:
+            raise Failure from error
         finally:
             _remove_if_unused(folder)
     goal = getattr(hydra.sweeper.get("direction"), "name", None)  # Only Optuna's has one.

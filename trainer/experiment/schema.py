@@ -63,7 +63,7 @@ class Config:
     seed: int = 0
     checkpoint: str | None = None
     resume: str | None = None
-    data_dir: str | None = None
+    data_dir: str = "data"
 
     def __post_init__(self) -> None:
         if self.device_ids is not None:

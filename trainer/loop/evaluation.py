@@ -40,7 +40,7 @@ def evaluate(strategy: OneDevice, loader: Iterable[Any]) -> tuple[dict[str, floa
     with _evaluating(strategy):
         for batch in Feed(loader, strategy):
             if (output := strategy.step(batch)) is not None:
-                tally.add(output)
+                tally.add(output.loss_sum, output.count, output.scalars)
                 tally.note(_ROWS, (count_rows(batch) or 0) if task.splittable else output.count)
             seen = _joined(strategy, output and (output.predictions, output.targets))
             if seen[0] is None:

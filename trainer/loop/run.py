@@ -94,12 +94,12 @@ class Run:
     def _step(self, batches: list[Any]) -> None:
         progress = self.progress
         lr = self.updater.optimizer.param_groups[0]["lr"]
-        loss = self.updater.step(batches, self.tally)
+        loss_sum, count = self.updater.step(batches, self.tally)
         progress.step += 1
         if progress.step % CHECK_EVERY == 0:
             self._check_loss()
         if self.callbacks:
-            event = events.Step(progress.step, progress.epoch, loss, lr)
+            event = events.Step(progress.step, progress.epoch, lr, loss_sum, count)
             for callback in self.callbacks:
                 self.asked_to_stop |= callback.on_step(event) is True
 

@@ -1,10 +1,12 @@
 """Sums of losses and scalars that stay on the device until someone asks."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from trainer.parallel.strategies import OneDevice
-from trainer.tasks import StepOutput
 
 _COUNT = "/count"
 
@@ -14,11 +16,11 @@ class Tally:
         self.strategy, self.sums = strategy, sums
         self._pending: dict[str, list[Tensor | float]] = {}
 
-    def add(self, output: StepOutput) -> None:
-        self.note("loss", output.loss_sum.detach())
-        self.note(_COUNT, output.count)
-        for name, value in (output.scalars or {}).items():
-            self.note(name, (value.detach() if isinstance(value, Tensor) else value) * output.count)
+    def add(self, loss_sum: Tensor, count: Any, scalars: Mapping[str, Any] | None) -> None:
+        self.note("loss", loss_sum)
+        self.note(_COUNT, count)
+        for name, value in (scalars or {}).items():
+            self.note(name, (value.detach() if isinstance(value, Tensor) else value) * count)
 
     def note(self, name: str, value: Tensor | float) -> None:
         self._pending.setdefault(name, []).append(value)

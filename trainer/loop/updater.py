@@ -19,7 +19,6 @@ from trainer.optim.lazy import SGD, Adagrad, Adam
 from trainer.parallel.strategies import OneDevice, Work, at_least_one
 from trainer.sparse import SparseLinear
 from trainer.sparse.product import defer_gradients
-from trainer.tasks import StepOutput
 
 Groups = Sequence[Mapping[str, Any]]
 
@@ -66,6 +65,7 @@ class Updater:
             raise ConfigError(f"{type(optimizer).__name__} cannot use trainer.precision=fp16")
         is_direct = settings.accumulate == 1 and not (self.clip_norm or self.scaler)
         self.fused = self._fusable() if is_direct and not strategy.exchanges_gradients else []
+        self._seed: tuple[float, Tensor | None] = 0, None
         self.initial = copy.deepcopy(self._options())
 
     def _fusable(self) -> list[Tensor]:
@@ -78,18 +78,23 @@ class Updater:
         tables = {layer.weight for layer in layers} & set(self.parameters)
         return [t for t in tables if not (t._backward_hooks or t._post_accumulate_grad_hooks)]
 
-    def step(self, batches: list[Any], tally: Tally) -> Tensor:
-        """Update the weights. Returns the mean loss, on the device."""
-        loss: Any
+    def step(self, batches: list[Any], tally: Tally) -> tuple[Tensor, Any]:
+        """Update the weights. Returns the summed loss, on the device, and its count."""
         if self.needs_closure:
-            tallies = iter([tally])  # Only the first evaluation of the loss is the step's.
-            loss = self.optimizer.step(lambda: self._gradients(batches, next(tallies, None)))  # type: ignore[arg-type, return-value]
+            seen: list[tuple[Tensor, Any]] = []
+
+            def closure() -> Any:
+                seen.append(self._gradients(batches, None if seen else tally))
+                return seen[-1][0] / at_least_one(seen[-1][1])
+
+            self.optimizer.step(closure)
+            totals = seen[0]  # The loss before the step, as with any other optimizer.
         elif self.fused:
             with defer_gradients(self.fused) as deferred:
-                loss = self._gradients(batches, tally)
+                totals = self._gradients(batches, tally)
             self.optimizer.step(deferred=deferred)  # type: ignore[call-overload]
         else:
-            loss = self._gradients(batches, tally)
+            totals = self._gradients(batches, tally)
             if self.scaler:
                 self.scaler.step(self.optimizer)
                 self.scaler.update()
@@ -97,39 +102,48 @@ class Updater:
                 self.optimizer.step()
         if self.scheduler is not None and not self.follows_metric:
             self.scheduler.step()
-        return loss
+        return totals
 
-    def _gradients(self, batches: list[Any], tally: Tally | None) -> Tensor:
+    def _gradients(self, batches: list[Any], tally: Tally | None) -> tuple[Tensor, Any]:
         """Leave the gradient of the mean loss, over all batches and ranks, in `.grad`."""
         for parameter in self.parameters:
             parameter.grad = None
         # The full count is not known yet, so the first batch's stands in and is corrected below.
-        outputs: list[StepOutput] = []
-        divisor: Any = 1
+        divisor: Any = None
+        loss_sum: Any = 0
+        count: Any = 0
         for batch in batches:
             if (output := self.strategy.step(batch)) is None:
                 continue
-            divisor = divisor if outputs else at_least_one(output.count)
-            loss = output.loss_sum / divisor
-            (self.scaler.scale(loss) if self.scaler else loss).backward()
-            outputs.append(output)
+            own = output.loss_sum.detach()
+            if divisor is None:
+                divisor, loss_sum, count = at_least_one(output.count), own, output.count
+            else:
+                loss_sum, count = loss_sum + own, count + output.count
+            self._backward(output.loss_sum, divisor)
             if tally:
-                tally.add(output)
+                tally.add(own, output.count, output.scalars)
         if len(batches) > 1 or self.strategy.ranks > 1:
-            own = (
-                sum(each.loss_sum.detach() for each in outputs),
-                sum(each.count for each in outputs),
-            )
-            loss_sum, count = self.strategy.total(*own)
-            scale_grads_(self.parameters, divisor / at_least_one(count))
+            loss_sum, count = self.strategy.total(loss_sum, count)
+            if divisor is not None:
+                scale_grads_(self.parameters, divisor / at_least_one(count))
             self.strategy.sum_gradients(self.parameters)
-            loss = loss_sum / at_least_one(count)
         if self.scaler:
             self.scaler.unscale_(self.optimizer)
         if self.clip_norm:
             clip_grad_norm_(self.parameters, self.clip_norm)
         self.adapt_layouts()
-        return loss.detach()
+        return loss_sum, count
+
+    def _backward(self, loss_sum: Tensor, divisor: Any) -> None:
+        if self.scaler:
+            self.scaler.scale(loss_sum / divisor).backward()
+        elif isinstance(divisor, Tensor):
+            (loss_sum / divisor).backward()
+        else:  # Starting from 1 / divisor spares a small model a tenth of its step.
+            if divisor != self._seed[0]:
+                self._seed = divisor, torch.full_like(loss_sum, 1 / divisor)
+            loss_sum.backward(self._seed[1])
 
     def follow(self, score: float, direction: str) -> None:
         """Tell a plateau scheduler the monitored score, which is signed so that lower is better."""

@@ -160,14 +160,11 @@ def _update_with_kernel(
     if not (count := len(rows)):
         return
     index = np.ascontiguousarray(rows.numpy())
-    if isinstance(grad, RowGradient):
-        parts, upstream = grad.transposed, grad.upstream.numpy()
-    else:
+    if isinstance(grad, Tensor):
         if index.min() < 0 or index.max() >= len(tables[0]):
             raise DataError(f"a sparse gradient names a row outside 0..{len(tables[0]) - 1}")
-        counting = np.arange(count + 1, dtype=np.int32)
-        parts = counting, counting, np.ones(count, np.float32)
-        upstream = grad.values().contiguous().numpy().reshape(count, -1)
+        grad = RowGradient.of_sums(rows, grad.values().contiguous().view(count, -1))
+    parts, upstream = grad.transposed, grad.upstream.numpy()
     arrays = [each.detach().numpy().reshape(len(each), -1) for each in tables]
     arrays += arrays[:1] * (3 - len(arrays))  # Stand-ins that the rule does not touch.
     _, lr, eps, beta, beta2 = rule

@@ -5,6 +5,8 @@ no rows or skips a parameter. Here the ranks first agree, on the host, on what e
 """
 
 import os
+import time
+import uuid
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, TrainingError
 from trainer.parallel.strategies import OneDevice, Work
 from trainer.placement import map_tensors, named_tensors, resolve_device_ids, to_device
 from trainer.placement.devices import CPU
@@ -60,14 +62,34 @@ def join(device: torch.device) -> None:
         raise ConfigError("strategy='ddp' found no job to join; start this program with torchrun")
     use_nccl = device.type == "cuda" and dist.is_nccl_available()
     store, rank, ranks = next(dist.rendezvous("env://"))
-    # A restarted job gets the launcher's old store, which still lists the dead ranks' addresses.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     dist.init_process_group(
         "cpu:gloo,cuda:nccl" if use_nccl else "gloo",
-        store=dist.PrefixStore(f"trainer/{attempt}", store),
+        store=dist.PrefixStore(_fresh_prefix(store, rank, ranks), store),
         rank=rank,
         world_size=ranks,
     )
+
+
+def _fresh_prefix(store: dist.Store, rank: int, ranks: int) -> str:
+    """A name that all ranks of this attempt share, and that no earlier attempt has used.
+
+    A restarted job gets the launcher's old store, which still lists the dead ranks' addresses.
+    Restart counts will not do, as they differ between machines.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", own)
+        prefix = store.get(f"answer/{own}").decode()
+        store.set(f"{prefix}/heard/{rank}", "yes")
+        return prefix
+    deadline = time.monotonic() + store.timeout.total_seconds()
+    for other in range(1, ranks):
+        while not store.check([f"{own}/heard/{other}"]):  # The first question may be an old one.
+            if time.monotonic() > deadline:
+                raise TrainingError(f"rank {other} did not join the job; see its own output")
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
+            time.sleep(0.01)
+    return own
 
 
 class Processes(OneDevice):

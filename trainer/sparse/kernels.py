@@ -95,9 +95,12 @@ def _rank_columns(
     # scan skip what the batch does not touch.
     one, six, low = _u64(1), _u64(6), _u64(63)
     for k in range(len(columns)):
-        word = _u64(columns[k]) >> six
-        bits[word] |= one << (_u64(columns[k]) & low)
-        summary[word >> six] |= one << (word & low)
+        bits[_u64(columns[k]) >> six] |= one << (_u64(columns[k]) & low)
+    if len(columns) >= 64 * len(summary):  # Looking at every word is then the quicker way.
+        summary[:] = ~_u64(0)
+    else:
+        for k in range(len(columns)):
+            summary[_u64(columns[k]) >> _u64(12)] |= one << (_u64(columns[k]) >> six & low)
     distinct, count = np.empty(len(columns), np.int64), 0
     for group in range(len(summary)):
         words, summary[group] = summary[group], 0
@@ -129,8 +132,8 @@ _scratch = _Scratch()
 def rank_columns(columns: Array, width: int) -> tuple[Array, Array]:
     """The distinct columns in order, and each entry's position among them."""
     if _scratch.width < width:
-        words = width // 64 + 1
-        bits, summary = np.zeros(words, np.uint64), np.zeros(words // 64 + 1, np.uint64)
+        words = (width // 4096 + 1) * 64
+        bits, summary = np.zeros(words, np.uint64), np.zeros(words // 64, np.uint64)
         _scratch.arrays, _scratch.width = (bits, summary, np.empty(words, np.int32)), width
     bits, summary, before = _scratch.arrays
     return _rank_columns(columns, bits, summary[: width // 4096 + 1], before)
@@ -154,3 +157,14 @@ def transpose(
             starts[slot] += 1
             rows[at], new_values[at] = row, values[k]
     return starts[:-1], rows, new_values
+
+
+@kernel
+def sum_columns(offsets: Array, ranks: Array, values: Array, count: int, factors: Array) -> Array:
+    """csr.T @ factors, for a matrix with `count` columns and one factor for each of its rows."""
+    sums = np.zeros(count, np.float32)
+    for row in range(len(offsets) - 1):
+        factor = factors[row]
+        for k in range(_u64(offsets[row]), _u64(offsets[row + 1])):
+            sums[_u64(ranks[k])] += factor * values[k]
+    return sums

@@ -1,6 +1,7 @@
 """A sparse matrix times a table, and the table's gradient: numba on the CPU, else torch ops."""
 
 import contextlib
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ def has_kernels(tensor: Tensor) -> bool:
     return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
 
 
+@functools.cache
 def _kernels() -> Any:
     from trainer.sparse import kernels  # numba takes a third of a second to import.
 
@@ -47,6 +49,11 @@ def _multiply(parts: Sequence[Any], table: Tensor) -> Tensor:
     return torch.from_numpy(out)
 
 
+@functools.cache
+def _identity(bits: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.arange(1 << bits, dtype=np.int32), np.ones(1 << bits, np.float32)
+
+
 class RowGradient(NamedTuple):
     """The gradient of a table's `rows`, not yet multiplied out: `transposed @ upstream`."""
 
@@ -59,6 +66,10 @@ class RowGradient(NamedTuple):
         offsets, columns, values = parts
         if isinstance(offsets, np.ndarray):
             rows, ranks = _kernels().rank_columns(columns, width)
+            if upstream.shape[1] == 1:  # Adding up single floats is cheaper than transposing.
+                factors = upstream.numpy().ravel()
+                sums = _kernels().sum_columns(offsets, ranks, values, len(rows), factors)
+                return cls.of_sums(torch.from_numpy(rows), torch.from_numpy(sums[:, None]))
             transposed = _kernels().transpose(offsets, ranks, values, len(rows))
             return cls(torch.from_numpy(rows), transposed, upstream)
         # A stable sort fixes the order of each sum, so the bits are the same on every run.
@@ -68,6 +79,14 @@ class RowGradient(NamedTuple):
         starts = F.pad(counts.cumsum(0), (1, 0))
         sources = Csr(offsets, columns, values, width).row_numbers()[order].long()
         return cls(distinct.long(), (starts, sources, values[order]), upstream)
+
+    @classmethod
+    def of_sums(cls, rows: Tensor, sums: Tensor) -> "RowGradient":
+        """A CPU gradient that is multiplied out already, so that `transposed` is the identity."""
+        counting, ones = _identity(len(rows).bit_length())
+        return cls(
+            rows, (counting[: len(rows) + 1], counting[: len(rows)], ones[: len(rows)]), sums
+        )
 
     def values(self) -> Tensor:
         return _multiply(self.transposed, self.upstream)

@@ -89,12 +89,12 @@ def take_whole(batch: Any, device: torch.device) -> Any:
     """The batch on one device. Its tensors need not agree on their rows."""
 
     def take(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor) and leaf.device == device:
+            return leaf
         if isinstance(leaf, Shards):
             shard_sizes(leaf, 1)
             leaf = leaf[0]
-        return (
-            leaf if isinstance(leaf, Tensor) and leaf.device == device else to_device(leaf, device)
-        )
+        return to_device(leaf, device)
 
     return map_tensors(take, batch, _WHOLE)
 

@@ -90,6 +90,8 @@ def coalesced(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
 
 def row_sparse(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
     """A tensor that is zero but for `rows`, which are sorted and distinct."""
+    if not len(rows):  # Adding to an empty tensor resizes it, which NumPy's memory does not allow.
+        rows, values = rows.clone(), values.clone()
     return coalesced(rows.unsqueeze(0), values, shape)
 
 

@@ -1,22 +1,33 @@
-"""Sharing a kernel's work among threads. Each result has one writer, so the bits never vary."""
+"""Sharing a kernel among torch's own threads. Each result has one writer, so no bit varies."""
 
+import ctypes
 import functools
-import os
+import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import torch
 
 _BLOCK = 64  # Floats summed at a time: what AVX2's registers hold with room to spare.
-_GRAIN = 4_000_000  # Multiply-adds below which waking a thread costs more than it saves.
+_GRAIN = 300_000  # Multiply-adds below which waking a thread costs more than it saves.
+_ENTRY_COST = 2  # What reaching a row costs, counted in multiply-adds.
+_Worker = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 @functools.cache
-def _pool(process: int) -> ThreadPoolExecutor:
-    """One pool for each process, because threads do not survive a fork."""
-    return ThreadPoolExecutor(thread_name_prefix="trainer-kernel")
+def _openmp() -> Any:
+    """The entry to torch's OpenMP pool, or None in a build that has no such symbol.
+
+    Its threads spin between torch's operators, so a second pool would fight them for the cores.
+    """
+    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+    if start is not None:
+        start.argtypes, start.restype = (
+            [_Worker, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint],
+            None,
+        )
+    return start
 
 
 @functools.cache
@@ -31,14 +42,21 @@ def launch(kernel: Callable[..., None], offsets: np.ndarray, width: int, *argume
         for column, lanes in _blocks(width):
             kernel(first, last, column, lanes, *arguments)
 
-    segments = len(offsets) - 1
-    threads = min(torch.get_num_threads(), int(offsets[-1]) * width // _GRAIN)
-    if threads <= 1:
+    segments, threads = len(offsets) - 1, torch.get_num_threads()
+    parts = min(threads, int(offsets[-1]) * (width + _ENTRY_COST) // _GRAIN)
+    if parts <= 1 or _openmp() is None:
         return run(0, segments)
-    cuts = [segments * part // threads for part in range(threads + 1)]
-    others = _pool(os.getpid()).map(run, cuts[1:-1], cuts[2:])
-    try:
-        run(0, cuts[1])
-    finally:
-        list(others)
+    spans = list(itertools.pairwise(segments * part // parts for part in range(parts + 1)))
+    waiting, errors = iter(spans), []
+
+    def work(_: Any) -> None:
+        try:
+            for span in waiting:
+                run(*span)
+        except BaseException as error:  # It cannot pass through C.
+            errors.append(error)
+
+    _openmp()(_Worker(work), None, threads, 0)
+    if errors:
+        raise errors[0]
     return None

@@ -32,6 +32,8 @@ class Supervised(Task):
 
     def _shaped_like(self, outputs: Tensor, targets: Tensor) -> Tensor:
         """Targets in the outputs' shape and dtype. Broadcasting would give a wrong loss."""
+        if outputs.shape == targets.shape and outputs.dtype == targets.dtype:
+            return targets
         if outputs.numel() != targets.numel() or outputs.shape[0] != targets.shape[0]:
             raise DataError(
                 f"{type(self).__name__} got outputs of shape {list(outputs.shape)} for targets of "
