@@ -72,7 +72,7 @@ def write_examples(path, x, y):
 
 
 def vowpal_wabbit(path, width, rate):
-    # Numeric feature names are used as they are, so the weights can be read back. The last is the bias.
+    # Numeric names are not hashed, so the weights can be read back. The last one is the bias.
     options = ["--quiet", "-b", "20", "--noconstant", "--holdout_off", "--loss_function=logistic"]
     options += ["--adaptive", "-l", str(rate), "-d", str(path), "-c"]
     for passes in range(1, MOST_PASSES + 1):

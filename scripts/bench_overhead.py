@@ -85,9 +85,7 @@ from trainer import DeviceMixin
 print((now() - middle) / (middle - start))
 """
     shares = [float(subprocess.check_output([sys.executable, "-c", script])) for _ in range(5)]
-    print(
-        f"`from trainer import DeviceMixin` adds {statistics.median(shares):.1%} to `import torch`.\n"
-    )
+    print(f"Importing `DeviceMixin` adds {statistics.median(shares):.1%} to `import torch`.\n")
 
 
 class FromShards(nn.DataParallel):

@@ -15,7 +15,9 @@ from trainer.checkpoint import sealed
 from trainer.errors import CheckpointError
 
 G0, G1 = torch.device("cuda:0"), torch.device("cuda:1")
-DTYPES = ["bool", "uint8", "int8", "int16", "int32", "int64", "uint16", "uint32", "uint64", "float16", "bfloat16", "float32", "float64", "complex64", "float8_e4m3fn", "float8_e5m2"]
+DTYPES = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+DTYPES += ["bool", "float16", "bfloat16", "float32", "float64", "complex64"]
+DTYPES += ["float8_e4m3fn", "float8_e5m2"]
 
 
 @pytest.fixture
@@ -60,7 +62,7 @@ def test_plain_data(path):
 
 @pytest.mark.parametrize("value", [Path("a"), np.zeros(2), nn.Linear(1, 1), len])
 def test_anything_else_is_refused_by_key(path, value):
-    with pytest.raises(CheckpointError, match="at /a/1/b: .*only tensors and plain data"):
+    with pytest.raises(CheckpointError, match=r"at /a/1/b: .*only tensors and plain data"):
         save_checkpoint({"a": [0, {"b": value}]}, path)
     assert not list(path.parent.iterdir())
 
@@ -120,7 +122,7 @@ def test_a_full_disk_leaves_the_old_file(path):
     try:
         for room in (0, 100, 20_000, 400_000, 401_000):
             resource.setrlimit(resource.RLIMIT_FSIZE, (room, limits[1]))
-            with pytest.raises(CheckpointError, match="cannot write.*File too large"):
+            with pytest.raises(CheckpointError, match=r"cannot write.*File too large"):
                 save_checkpoint({"w": torch.zeros(100_000)}, path)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits), signal.signal(signal.SIGXFSZ, handler)

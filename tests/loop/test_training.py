@@ -181,7 +181,7 @@ def test_a_gradient_hook_is_not_bypassed():
 def test_groups_are_chosen_by_name():
     result = trained(linear, sparse_batches(), param_groups=[{"match": "b*", "lr": 0.0}])
     assert result["weight"].any() and not result["bias"].any()
-    with pytest.raises(ConfigError, match="'head.*' fits no parameter"):
+    with pytest.raises(ConfigError, match=r"'head.*' fits no parameter"):
         trained(linear, sparse_batches(), param_groups=[{"match": "head.*"}])
 
 
@@ -335,7 +335,7 @@ def test_a_buffer_left_on_meta_is_named():
 
 
 def test_a_full_gpu_is_named_with_the_keys_to_change():
-    with simulate(2, memory=20_000), pytest.raises(TrainingError, match="cuda:1.*data.batch_size"):
+    with simulate(2, memory=20_000), pytest.raises(TrainingError, match=r"cuda:1.*data.batch_size"):
         trained(lambda: MLP(30, 1, [64]), sparse_batches(), [1], optimizer=optim.Adam)
 
 

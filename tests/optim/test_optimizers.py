@@ -121,5 +121,5 @@ def test_warmup_then_cosine():
 
 
 def test_bad_options_are_named():
-    with pytest.raises(ConfigError, match="optimizer.lr is -1"):
+    with pytest.raises(ConfigError, match=r"optimizer.lr is -1"):
         optim.SGD([nn.Parameter(torch.zeros(1))], lr=-1)

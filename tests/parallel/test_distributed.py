@@ -40,10 +40,18 @@ def mostly_empty():
 CASES = {
     "empty shards": (lambda: user_code.Net(30, 1), Classification, mostly_empty),
     "fm": (lambda: FactorizationMachine(30, 1), Classification, mostly_empty),
-    "own loader": (user_code.cnn, Classification, lambda: DataLoader(user_code.images(21), 10, shuffle=True)),
-    "dataset": (lambda: user_code.Sequence("sparse"), Classification, lambda: DatasetLoader(user_code.sequences(21), 10, True)),
+    "own loader": (
+        user_code.cnn,
+        Classification,
+        lambda: DataLoader(user_code.images(21), 10, shuffle=True),
+    ),
+    "dataset": (
+        lambda: user_code.Sequence("sparse"),
+        Classification,
+        lambda: DatasetLoader(user_code.sequences(21), 10, True),
+    ),
     "tokens": (user_code.Tagger, ModelLoss, lambda: DatasetLoader(user_code.token_rows(21), 10)),
-}  # fmt: skip
+}
 
 
 def outcomes(strategy, rank=0):

@@ -92,7 +92,7 @@ def test_gradients_accumulate_in_place(device, outputs):
 
 
 def test_wrong_width_is_refused():
-    with pytest.raises(DataError, match="30 columns.*in_features=31"):
+    with pytest.raises(DataError, match=r"30 columns.*in_features=31"):
         SparseLinear(31, 1)(csr(matrix()))
 
 

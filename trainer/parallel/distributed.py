@@ -82,7 +82,7 @@ def _fresh_prefix(store: dist.Store, rank: int, ranks: int) -> str:
         prefix = store.get(f"answer/{own}").decode()
         store.set(f"{prefix}/heard/{rank}", "yes")
         return prefix
-    deadline = time.monotonic() + store.timeout.total_seconds()
+    deadline = time.monotonic() + dist.constants.default_pg_timeout.total_seconds()
     for other in range(1, ranks):
         while not store.check([f"{own}/heard/{other}"]):  # The first question may be an old one.
             if time.monotonic() > deadline:
