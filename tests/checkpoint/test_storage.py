@@ -78,6 +78,12 @@ def test_aliases_stay_aliased(path, device):
     )
 
 
+def test_two_storages_that_start_at_one_address(path):
+    array = np.arange(4.0)
+    content = {"head": torch.from_numpy(array[:2]), "all": torch.from_numpy(array)}
+    assert_close(round_trip(content, path), content)
+
+
 def test_devices_are_remembered_and_swap_once(path, two_gpus):
     content = {
         "a": torch.ones(1, device=G0),

@@ -152,6 +152,8 @@ def test_a_damaged_last_falls_back_and_says_so(tmp_path, caplog):
     fit(tmp_path / "parts", 6)
     last = tmp_path / "parts/checkpoints/last.pt"
     last.write_bytes(last.read_bytes()[:-200])
+    fit(tmp_path / "parts", 7)
+    assert load_checkpoint(last.with_name("previous.pt"))["step"] == 4
     assert_same(fit(tmp_path / "parts"), fit(tmp_path / "whole"))
     assert "last.pt is damaged; using" in caplog.text and "previous.pt" in caplog.text
 
@@ -200,3 +202,40 @@ def test_nothing_non_finite_replaces_a_checkpoint(tmp_path, name, message):
     for path in (tmp_path / "checkpoints").iterdir():
         assert all(tensor.isfinite().all() for tensor in load_checkpoint(path)["model"].values())
     assert load_checkpoint(tmp_path / "checkpoints/last.pt")["step"] == 4
+
+
+def test_evaluation_leaves_its_loader_as_it_was():
+    loader = DatasetLoader(user_code.NoisyImages(), 6, shuffle=True)
+    trainer, before = Trainer(user_code.cnn(), Classification()), loader.state_dict()
+    assert trainer.evaluate(loader) == trainer.evaluate(loader) and loader.state_dict() == before
+
+
+def chained(optimizer):
+    schedules = torch.optim.lr_scheduler
+    parts = schedules.ConstantLR(optimizer, 0.5, 2), schedules.CosineAnnealingLR(optimizer, 10)
+    return schedules.SequentialLR(optimizer, list(parts), [2])
+
+
+@pytest.mark.parametrize("scheduler", [optim.WarmupCosine, chained])
+def test_a_changed_schedule_is_run_forward(tmp_path, scheduler):
+    first = chained if scheduler is chained else functools.partial(scheduler, warmup_steps=8)
+    fit(tmp_path / "parts", 5, optimizer=sgd(lr=0.1), scheduler=first)
+    records = {"parts": Record(), "whole": Record()}
+    for name, record in records.items():
+        fit(tmp_path / name, optimizer=sgd(lr=0.2), scheduler=scheduler, callbacks=[record])
+    rates = [[event.lr for event in record.of("Step")] for record in records.values()]
+    assert rates[0] == pytest.approx(rates[1][5:])
+
+
+def test_other_validation_data_is_refused(tmp_path):
+    fit(tmp_path, 5)
+    trainer = Trainer(MLP(30, 1, [8]), Classification(), folder=tmp_path)
+    with pytest.raises(CheckpointError, match="validation data has changed"):
+        trainer.fit(SparseLoader(dataset(53), 8, shuffle=True), SparseLoader(dataset(9)), "auto")
+
+
+def test_a_refused_resume_does_not_block_its_folder(tmp_path):
+    fit(tmp_path / "old", 9)
+    with pytest.raises(CheckpointError, match="does not fit"):
+        fit(tmp_path / "new", resume=tmp_path / "old", make=lambda: MLP(30, 1, [9]))
+    assert len(fit(tmp_path / "new", resume=tmp_path / "old")[2]) == 3

@@ -361,3 +361,28 @@ def test_nothing_refers_back_to_the_trainer():
         assert reference() is None
     finally:
         gc.enable()
+
+
+class TwoTables(nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.tables = nn.ModuleList(nn.Embedding(9, 1, sparse=sparse) for _ in range(2))
+        self.offsets = nn.Parameter(torch.zeros(4, 1))
+
+    def forward(self, ids):
+        return self.tables[0](ids) + self.tables[1](ids) + self.offsets
+
+
+@pytest.mark.parametrize("settings", [{"precision": "fp16"}, {"clip_norm": 0.1}, {"accumulate": 2}])
+def test_gradients_that_share_memory_are_scaled_once(device, settings):
+    def batches():
+        return [(torch.arange(4) + start, torch.tensor([0, 1, 1, 0])) for start in range(3)]
+
+    makers = [functools.partial(TwoTables, sparse) for sparse in (True, False)]
+    assert_close(*(trained(make, batches, ids_of(device), **settings) for make in makers))
+
+
+def test_a_stray_label_in_a_later_batch_stops_a_gpu_run(sim):
+    batches = [(torch.ones(2, 3), torch.tensor(labels)) for labels in ([0, 1], [0, 2])]
+    with pytest.raises(TrainingError, match="loss became nan"):
+        trained(lambda: nn.Linear(3, 1), lambda: batches, [1])

@@ -155,6 +155,13 @@ def test_unused_and_frozen_parameters_get_no_gradient(two_gpus):
     assert assert_like_one_device(model, torch.randn(5, 2)).bias.grad is None
 
 
+def test_a_parametrized_table(two_gpus):
+    layer = nn.utils.parametrize.register_parametrization(
+        SparseLinear(30, 8), "weight", nn.Softplus()
+    )
+    assert_like_one_device(layer, csr(matrix(13)))
+
+
 def test_a_scripted_module(two_gpus):
     model = parallelize(nn.Sequential(torch.jit.script(nn.Identity()), nn.Linear(2, 2)), [1, 0])
     x = torch.randn(5, 2)

@@ -1,4 +1,5 @@
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -37,7 +38,33 @@ def mostly_empty():
     return SparseLoader(SparseDataset(x, y), 10)
 
 
+class Buffered(torch.utils.data.IterableDataset):
+    """Shuffles as it goes."""
+
+    def __iter__(self):
+        rows = list(user_code.images(21))
+        while rows:
+            yield rows.pop(random.randrange(len(rows)))
+
+
+class Bags(nn.EmbeddingBag):
+    def forward(self, flat):
+        return super().forward(*flat)
+
+
+def collate_bags(rows):
+    """Flat ids, so the batch's first tensor says nothing of its rows, and may be empty."""
+    sizes = torch.tensor([0, *(row % 10 < 3 for row in rows)])
+    ids = torch.tensor([row for row in rows if row % 10 < 3], dtype=torch.long)
+    return (ids, sizes.cumsum(0)[:-1]), torch.tensor(rows) % 2
+
+
 CASES = {
+    "bags": (
+        lambda: Bags(21, 1, sparse=True),
+        Classification,
+        lambda: DatasetLoader(range(21), 10, collate_fn=collate_bags),
+    ),
     "empty shards": (lambda: user_code.Net(30, 1), Classification, mostly_empty),
     "fm": (lambda: FactorizationMachine(30, 1), Classification, mostly_empty),
     "own loader": (
@@ -71,6 +98,16 @@ def outcomes(strategy, rank=0):
 def run_rank(rank, ranks, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+    random.seed(rank)
+    seen = []
+    model = user_code.cnn()
+    model.register_forward_pre_hook(
+        lambda _, inputs: seen.extend(inputs[0].sum((1, 2, 3)).tolist())
+    )
+    Trainer(model, Classification(), device_ids=[], strategy="ddp", max_epochs=1).fit(
+        DataLoader(Buffered(), 4)
+    )
+    torch.save(seen, f"{folder}/seen{rank}.pt")
     results, sent, gather = outcomes("ddp", rank), [], dist.all_gather
     dist.all_gather = lambda parts, part, *rest: (
         sent.append(part.nbytes) or gather(parts, part, *rest)
@@ -86,6 +123,8 @@ def run_rank(rank, ranks, folder):
 @pytest.mark.parametrize("ranks", [2, 3])
 def test_ranks_equal_one_process_and_count_each_row_once(tmp_path, ranks):
     torch.multiprocessing.spawn(run_rank, (ranks, tmp_path), nprocs=ranks)
+    seen = [row for rank in range(ranks) for row in torch.load(tmp_path / f"seen{rank}.pt")]
+    assert len(seen) == len(set(seen)) == 21
     expected = outcomes("dp")
     assert {(metrics["rows"], len(scores)) for _, metrics, scores in expected.values()} == {
         (21, 21)

@@ -3,9 +3,11 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from tests.support.command import python
 from tests.support.data import csr, dataset
 from tests.support.user_code import NoisyImages
-from trainer.readers.torch_data import DatasetLoader
+from trainer import device_guard
+from trainer.readers import DatasetLoader
 
 
 @pytest.mark.parametrize("kind", ["scipy", "torch"])
@@ -30,3 +32,25 @@ def test_random_augmentation_is_the_same_with_workers_and_new_each_epoch():
     first = list(alone)
     assert_close(first, list(helped), atol=0, rtol=0)
     assert not torch.equal(first[0][0], next(iter(alone))[0])
+
+
+def test_sparse_batches_are_pinned_and_workers_make_no_cuda_call(sim):
+    """In a rehearsal, a forked worker that touches a GPU raises."""
+    loader = DatasetLoader(dataset(11), 4, num_workers=2)
+    loader.place([torch.device("cuda:1")])
+    with device_guard("cuda:1"):
+        for x, y in loader:
+            assert all(t.is_pinned() for t in (x.crow_indices(), x.col_indices(), x.values(), y))
+    assert sim.contexts == {"cuda:1"}
+
+
+def test_workers_outlast_others_signals_but_never_block_an_exit(tmp_path):
+    script = """
+import multiprocessing, subprocess
+from trainer.readers import DatasetLoader
+batches = iter(DatasetLoader(range(99), 1, num_workers=1))
+next(batches)
+subprocess.run(f"kill {multiprocessing.active_children()[0].pid}; sleep 0.5", shell=True)
+print([int(next(batches)) for _ in range(9)][-1])
+"""
+    assert python("-c", script, cwd=tmp_path).stdout == "9\n"

@@ -96,6 +96,13 @@ def test_wrong_width_is_refused():
         SparseLinear(31, 1)(csr(matrix()))
 
 
+def test_a_weight_of_another_shape_never_reaches_a_kernel():
+    layer = SparseLinear(30, 8)
+    layer.weight = nn.Parameter(torch.ones(8, 30))
+    with pytest.raises(DataError, match=r"weight of shape \[8, 30\]"):
+        layer(csr(matrix()))
+
+
 def test_learned_values_get_gradients():
     layer, values = SparseLinear(3, 8), torch.tensor([1.0, 2.0], requires_grad=True)
     layer(torch.sparse_csr_tensor([0, 1, 2], [0, 2], values, (2, 3))).sum().backward()

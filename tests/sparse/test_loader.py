@@ -153,7 +153,7 @@ def test_fingerprint_follows_the_content():
         SparseDataset(data.to_scipy(), 1 - data.targets),
     )
     assert data.fingerprint() == dataset().fingerprint()
-    assert len({each.fingerprint() for each in (data, *others)}) == 4
+    assert len({each.fingerprint()["sha256"] for each in (data, *others)}) == 4
 
 
 @pytest.mark.parametrize("count", [0, 2])

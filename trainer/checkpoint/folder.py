@@ -18,6 +18,7 @@ class Checkpoints:
         self.last = self.folder / "last.pt"
         self.previous = self.folder / "previous.pt"
         self.best = self.folder / "best.pt"
+        self._last_is_damaged = False
 
     @classmethod
     def around(cls, path: Path) -> "Checkpoints | None":
@@ -28,6 +29,11 @@ class Checkpoints:
         if folder.resolve().name == "checkpoints":
             return cls(folder.resolve().parent)
         return cls(path) if path.is_dir() else None
+
+    def holds(self, path: Path) -> bool:
+        """Whether `path` is this run's folder, or one of its checkpoints."""
+        run = self.around(path)
+        return run is not None and run.run.resolve() == self.run.resolve()
 
     def can_resume(self) -> bool:
         return self.last.exists() or self.previous.exists()
@@ -50,8 +56,12 @@ class Checkpoints:
         sealed.write(packed, self.last, before_replace=self._keep_previous)
 
     def _keep_previous(self) -> None:
-        if self.last.exists():
+        if self.last.exists() and not self._last_is_damaged:
             self.last.replace(self.previous)
+        self._last_is_damaged = False
+
+    def adopt_best(self, source: Path) -> None:
+        sealed.write(sealed.read(source), self.best)
 
     def newest(self) -> dict[str, Any]:
         if not self.can_resume():
@@ -63,6 +73,7 @@ class Checkpoints:
             if not (is_lost and self.previous.exists()):
                 raise
             content = read_on_host(self.previous)[0]
+            self._last_is_damaged = True
             state = "damaged" if self.last.exists() else "missing"
             log.warning(f"{self.last} is {state}; using {self.previous} instead.")
             return content

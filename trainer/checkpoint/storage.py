@@ -73,14 +73,15 @@ def pack(content: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(content, Mapping) or RESERVED in content:
         raise CheckpointError(f"a checkpoint must be a dict, without the key {RESERVED!r}")
     records: list[dict[str, Any]] = []
-    numbers: dict[tuple[torch.device, int], int] = {}
+    numbers: dict[tuple[torch.device, int, int], int] = {}
     memories: dict[int, dict[torch.dtype, Tensor]] = {}
     done: dict[Tensor, Tensor] = {}
 
     def to_host(tensor: Tensor, where: str) -> Tensor:
         number = memory = None
         if _can_alias(tensor):
-            address = tensor.device, tensor.untyped_storage().data_ptr()
+            storage = tensor.untyped_storage()
+            address = tensor.device, storage.data_ptr(), storage.nbytes()
             number = numbers.setdefault(address, len(numbers))
             # torch.save refuses one storage under two dtypes, so each dtype gets a copy.
             copies = memories.setdefault(number, {})

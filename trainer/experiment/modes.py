@@ -176,7 +176,7 @@ class _Job:
 
     def record(self, datasets: dict[str, Any]) -> None:
         facts = {
-            part: {"shape": list(dataset.shape), "sha256": dataset.fingerprint()}
+            part: dataset.fingerprint()
             if isinstance(dataset, SparseDataset)
             else {"summary": _summary(part, dataset)}
             for part, dataset in datasets.items()

@@ -10,7 +10,6 @@ from torch import Tensor
 from trainer.errors import ConfigError
 from trainer.loop.feed import Feed
 from trainer.loop.tally import Tally
-from trainer.parallel.data_parallel import concatenate
 from trainer.parallel.strategies import OneDevice
 from trainer.placement import randomness, to_device
 from trainer.placement.devices import CPU
@@ -38,51 +37,54 @@ def evaluate(strategy: OneDevice, loader: Iterable[Any]) -> tuple[dict[str, floa
     task, tally = strategy.work.task, Tally(strategy, {})
     metrics: dict[str, Any] | None = None
     with _evaluating(strategy):
-        for batch in Feed(loader, strategy):
+        for batch in Feed(loader, strategy).whole_pass():
+            seen = None
             if (output := strategy.step(batch)) is not None:
                 tally.add(output.loss_sum, output.count, output.scalars)
-                tally.note(_ROWS, (count_rows(batch) or 0) if task.splittable else output.count)
-            seen = _joined(strategy, output and (output.predictions, output.targets))
-            if seen[0] is None:
-                continue
-            scores, targets = task.scores(seen[0]), seen[1]
-            if isinstance(targets, Tensor) and targets.shape == (*scores.shape, 1):
-                targets = targets.squeeze(-1)
-            if metrics is None:
-                metrics = {**task.default_metrics(scores), **dict(task.metrics.items())}
+                rows = count_rows(batch) if task.splittable else None
+                tally.note(_ROWS, output.count if rows is None else rows)
+                seen = None if output.predictions is None else (output.predictions, output.targets)
+            for predictions, targets in _every_ranks(strategy, seen, strategy.device):
+                scores = task.scores(predictions)
+                if metrics is None:
+                    metrics = {**task.default_metrics(scores), **dict(task.metrics.items())}
+                    for metric in metrics.values():
+                        _prepare(metric, strategy.device)
                 for metric in metrics.values():
-                    _prepare(metric, strategy.device)
-            for metric in metrics.values():
-                metric.update(scores, targets)
+                    metric.update(scores, _without_last_one(targets, scores))
         if task.metrics and metrics is None:
             raise ConfigError(
                 f"{type(task).__name__} has metrics, but its step gives no predictions; "
                 "put predictions and targets in its StepOutput"
             )
         tally.settle()
-        rows = int(tally.sums.pop(_ROWS))
-        results = {"loss": 0.0} | tally.take_means() | {"rows": rows}
+        counted = int(tally.sums.pop(_ROWS))
+        results = tally.take_means() | {"rows": counted}
         higher: dict[str, Any] = {"loss": False}
         for name, metric in (metrics or {}).items():
             values = _flat(name, metric.compute())
             results |= values
             higher |= dict.fromkeys(values, getattr(metric, "higher_is_better", None))
-    return results, higher
+    # Unlike GPUs may round differently, yet all ranks have to stop at the same step.
+    return strategy.broadcast(results), higher
 
 
 def predict(strategy: OneDevice, loader: Iterable[Any]) -> Iterator[Any]:
     """Each batch's predictions, on the CPU."""
-    batches = iter(Feed(loader, strategy))
     with _evaluating(strategy):
-        for batch in batches:
-            yield to_device(_joined(strategy, strategy.predict(batch)), CPU)
+        for batch in Feed(loader, strategy).whole_pass():
+            yield from _every_ranks(strategy, strategy.predict(batch), CPU)
 
 
-def _joined(strategy: OneDevice, own: Any) -> Any:
-    """All ranks' parts of a batch, in order. A rank with no rows gives None."""
-    return concatenate(
-        [part for part in strategy.collect(own) if part is not None], strategy.device
-    )
+def _every_ranks(strategy: OneDevice, own: Any, device: torch.device) -> list[Any]:
+    """All ranks' parts of a batch, in order. A rank with nothing to give passes None."""
+    return [to_device(part, device) for part in strategy.collect(own) if part is not None]
+
+
+def _without_last_one(targets: Any, scores: Any) -> Any:
+    """A column of targets as a vector, if the scores are one."""
+    are_tensors = isinstance(targets, Tensor) and isinstance(scores, Tensor)
+    return targets.squeeze(-1) if are_tensors and targets.shape == (*scores.shape, 1) else targets
 
 
 def _prepare(metric: Any, device: torch.device) -> None:

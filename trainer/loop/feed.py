@@ -15,6 +15,10 @@ from trainer.placement import randomness
 from trainer.sparse.order import OrderedLoader
 
 log = logging.getLogger("trainer")
+_NO_BATCHES = (
+    "the loader gave no batches. Check that it has rows; to be read more than once, it must be a "
+    "list or a loader, not a generator."
+)
 
 
 class Feed:
@@ -53,17 +57,18 @@ class Feed:
         self.taken += len(batches)
         if len(batches) < count:
             if not self.taken:
-                raise DataError(
-                    "the loader gave no batches. Check that it has rows; for more than one epoch, "
-                    "it must be a list or a loader, not a generator."
-                )
+                raise DataError(_NO_BATCHES)
             self.taken, self._batches, self._epoch_start = 0, None, None
         return batches
 
-    def __iter__(self) -> Iterator[Any]:
-        """One whole epoch."""
-        while batches := self.take(1):
-            yield batches[0]
+    def whole_pass(self) -> Iterator[Any]:
+        """Every batch once, for evaluation."""
+        is_empty = True
+        for batch in self.loader.in_order() if self.shares_itself else self._begin():
+            is_empty = False
+            yield batch
+        if is_empty:
+            raise DataError(_NO_BATCHES)
 
     def _begin(self) -> Iterator[Any]:
         if self.shares_itself:
@@ -83,6 +88,8 @@ class Feed:
                     "skipped. The resume is exact if its order comes from the global generators."
                 )
                 next(itertools.islice(batches, self.taken - 1, None), None)
+            if self.strategy.ranks > 1:
+                batches = _with_own_generators(batches, randomness.capture())
         return map(self.strategy.own_share, batches)
 
     def _now(self) -> dict[str, Any]:
@@ -114,3 +121,15 @@ class Feed:
         if self.is_stateful:
             self.loader.load_state_dict(state["state"])
         self.taken, self._epoch_start = state["taken"], state["epoch_start"]
+
+
+def _with_own_generators(batches: Iterator[Any], state: dict[str, Any]) -> Iterator[Any]:
+    """Ranks draw different dropout, yet a loader that shuffles as it goes must agree on all."""
+    while True:
+        with randomness.preserved():
+            randomness.restore(state)
+            taken = list(itertools.islice(batches, 1))
+            state = randomness.capture()
+        if not taken:
+            return
+        yield taken[0]

@@ -21,6 +21,12 @@ class Progress:
     def evaluated_step(self) -> int:
         return int(self.history[-1]["step"]) if self.history else 0
 
+    @property
+    def metrics(self) -> dict[str, float]:
+        """The validation metrics of this step, if it has had any."""
+        row = self.history[-1] if self.history and self.evaluated_step == self.step else {}
+        return {name[4:]: value for name, value in row.items() if name.startswith("val_")}
+
     def record(self, score: float, is_regular: bool) -> bool:
         """Note an evaluation's score, and say whether it is the best so far."""
         score = math.inf if math.isnan(score) else score

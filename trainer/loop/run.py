@@ -76,17 +76,17 @@ class Run:
             if epoch_ended := len(batches) < settings.accumulate:
                 progress.epoch += 1
 
-            is_due = progress.step % every == 0 if every else epoch_ended
-            evaluated = self._evaluate(is_regular=True) if is_due else None
+            is_due = bool(batches) and progress.step % every == 0 if every else epoch_ended
+            is_best = is_due and self._evaluate(is_regular=True)
             stop = self.strategy.highest(signals.received or _ASKED * self.asked_to_stop)
             reason = progress.limit_reached(settings) or ("callback" if stop == _ASKED else None)
-            if reason and not evaluated:
-                evaluated = self._evaluate(is_regular=False)
+            if reason and not is_due:
+                is_best = self._evaluate(is_regular=False)
 
             is_timed = save_every and batches and progress.step % save_every == 0
-            if evaluated or is_timed or is_due or reason or stop:
+            if is_due or is_timed or reason or stop:
                 self._check_loss()
-                self.snapshots.save(progress, *(evaluated or ({}, False)))
+                self.snapshots.save(progress, is_best)
             if stop > _ASKED:
                 raise Interrupted(stop)
         return reason
@@ -107,13 +107,13 @@ class Run:
         self.tally.settle()
         require_finite_loss(self.tally.sums.get("loss", 0.0), self.progress.step)
 
-    def _evaluate(self, is_regular: bool) -> tuple[dict[str, float], bool] | None:
-        """The validation metrics and whether they are the best; None if this step has had them."""
+    def _evaluate(self, is_regular: bool) -> bool:
+        """Add a row to the history, unless this step has one. True for new best weights."""
         progress = self.progress
         if progress.evaluated_step == progress.step:
             if is_regular and progress.scores and not progress.scores[-1][1]:
                 self._count(progress.scores.pop()[0], True)  # A continued run's closing one.
-            return None
+            return False
         self._check_loss()
         row: dict[str, float] = {"step": progress.step, "epoch": progress.epoch}
         row["lr"] = float(self.updater.optimizer.param_groups[0]["lr"])
@@ -130,7 +130,7 @@ class Run:
         event = events.Evaluation(progress.step, progress.epoch, *views, is_best)
         for callback in self.callbacks:
             self.asked_to_stop |= callback.on_evaluation(event) is True
-        return metrics, is_best
+        return is_best
 
     def _score(self, metrics: dict[str, float], higher_is_better: dict[str, Any]) -> float:
         """The monitored metric, signed so that lower is better."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import shutil
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,9 @@ from trainer.loop.updater import Updater
 from trainer.parallel.strategies import OneDevice, Work
 from trainer.placement import map_tensors, randomness, require_on
 from trainer.placement.devices import CPU
+from trainer.sparse import SparseDataset
+
+log = logging.getLogger("trainer")
 
 
 def load_weights(module: nn.Module, saved: Mapping[str, Any], what: str = "model") -> None:
@@ -55,10 +58,12 @@ class Snapshots:
         strategy: OneDevice,
         updater: Updater,
         feed: Feed,
+        val: Any,
         folder: Path | None,
         extra: Mapping[str, Any],
     ) -> None:
         self.strategy, self.updater, self.feed, self.extra = strategy, updater, feed, extra
+        self.loaders = {"training": feed.loader, "validation": val}
         self.files = Checkpoints(folder) if folder is not None and strategy.rank == 0 else None
         self.is_on_disk = strategy.broadcast(self.files is not None)
         self._best: dict[str, Any] | None = None  # Kept in memory when there is no folder.
@@ -69,7 +74,8 @@ class Snapshots:
             return Progress()
         if "progress" not in content:
             raise CheckpointError(f"{resume} was not saved by a run, so it cannot be resumed")
-        _require_same_data(content.get("fingerprint"), self.fingerprint)
+        for name in sorted(self.fingerprints.keys() & content["fingerprints"].keys()):
+            _require_same_data(name, content["fingerprints"][name], self.fingerprints[name])
         strategy = self.strategy
         _load_work(strategy.work, content)
         require_on(strategy.work, strategy.device)
@@ -77,54 +83,54 @@ class Snapshots:
         self.feed.load_state_dict(content["loader"])
         if strategy.rank < len(content["random"]):
             randomness.restore(content["random"][strategy.rank], strategy.devices)
-        return Progress(**content["progress"])
+        progress = Progress(**content["progress"])
+        if progress.scores and not self._from_rank_0(functools.partial(self._bring_best, resume)):
+            log.warning("The run's best.pt is not there, so the search for the best starts again.")
+            progress.scores.clear()
+        return progress
 
     def _find(self, resume: str | Path | None) -> dict[str, Any] | None:
         files = self.files
         if resume == "auto":
             if files is None:
                 raise CheckpointError("resume='auto' needs a folder to look in; pass folder=")
-            files.clear_partial_files()
-            return files.newest() if files.can_resume() else None
-        source = None if resume is None else Checkpoints.around(Path(resume))
-        is_in_place = files and source and files.run.resolve() == source.run.resolve()
-        if files and is_in_place:
-            files.clear_partial_files()
-        elif files:
+            resume = files.run if files.can_resume() else None
+        elif files and not (resume and files.holds(Path(resume))):
             files.require_unused()
+        if files:
+            files.clear_partial_files()
         if resume is None:
             return None
-        content = read_newest(Path(resume))
-        if is_in_place or not content.get("progress", {}).get("scores"):
-            return content
-        # The best weights so far have to come along.
+        is_own = files and files.holds(path := Path(resume)) and path.is_dir()
+        return files.newest() if files and is_own else read_newest(Path(resume))
+
+    def _bring_best(self, resume: str | Path | None) -> bool:
+        """Fetch the best weights so far from the run being resumed. False if they are lost."""
+        source = self.files if resume == "auto" else Checkpoints.around(Path(str(resume)))
         if source is None or not source.best.exists():
-            content["progress"]["scores"] = []  # They are lost, so the search starts again.
-        elif files:
-            files.folder.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(source.best, files.best)
-        else:
+            return False
+        if self.files is None:
             self._best = read_on_host(source.best)[0]
-        return content
+        elif not self.files.holds(source.best):
+            self.files.adopt_best(source.best)
+        return True
 
     @functools.cached_property
-    def fingerprint(self) -> dict[str, Any] | None:
-        dataset = getattr(self.feed.loader, "dataset", None)
-        if not hasattr(dataset, "fingerprint"):
-            return None
-        return {"shape": list(dataset.shape), "sha256": dataset.fingerprint()}  # type: ignore[union-attr]
+    def fingerprints(self) -> dict[str, Any]:
+        datasets = {name: getattr(each, "dataset", None) for name, each in self.loaders.items()}
+        return {k: v.fingerprint() for k, v in datasets.items() if isinstance(v, SparseDataset)}
 
-    def save(self, progress: Progress, metrics: Mapping[str, float], is_best: bool) -> None:
+    def save(self, progress: Progress, is_best: bool) -> None:
         strategy, work = self.strategy, self.strategy.work
         require_finite_weights(work, progress.step)
         content = {
             "model": work.model.state_dict(),
             "task": work.task.state_dict(),
             "step": progress.step,
-            "metrics": dict(metrics),
+            "metrics": progress.metrics,
         }
         if not self.is_on_disk:
-            if is_best and metrics and strategy.rank == 0:
+            if is_best and progress.metrics and strategy.rank == 0:
                 self._best = map_tensors(lambda tensor: tensor.to(CPU, copy=True), content)
             return
         random = strategy.collect(randomness.capture(strategy.devices))
@@ -133,7 +139,7 @@ class Snapshots:
                 "progress": dataclasses.asdict(progress),
                 "loader": self.feed.state_dict(),
                 "random": random,
-                "fingerprint": self.fingerprint,
+                "fingerprints": self.fingerprints,
             }
             self.files.save({**self.extra, **content}, is_best)
 
@@ -152,11 +158,11 @@ class Snapshots:
         return self.strategy.broadcast(read() if self.strategy.rank == 0 else None)
 
 
-def _require_same_data(old: dict[str, Any] | None, new: dict[str, Any] | None) -> None:
-    if old and new and old != new:
+def _require_same_data(name: str, old: dict[str, Any], new: dict[str, Any]) -> None:
+    if old != new:
         shapes = [" x ".join(f"{size:,}" for size in each["shape"]) for each in (old, new)]
         change = "its values or rows differ" if len(set(shapes)) == 1 else " is now ".join(shapes)
         raise CheckpointError(
-            f"the training data has changed since the checkpoint ({change}). Resume with the same "
+            f"the {name} data has changed since the checkpoint ({change}). Resume with the same "
             "data, or start a new run from these weights with checkpoint=."
         )

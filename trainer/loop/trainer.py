@@ -128,7 +128,7 @@ class Trainer:
             updater = Updater(strategy, self.settings, self.optimizer, scheduler)
             if updater.follows_metric and val is None:
                 raise ConfigError("a plateau scheduler needs validation data; give some")
-            snapshots = Snapshots(strategy, updater, feed, self.folder, self._extra)
+            snapshots = Snapshots(strategy, updater, feed, val, self.folder, self._extra)
             self.progress = snapshots.start(None if resume is None else os.fspath(resume))
             callbacks = self.callbacks if strategy.rank == 0 else []
             parts = strategy, feed, val, updater, snapshots, self.progress, callbacks, self.folder

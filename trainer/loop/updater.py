@@ -4,6 +4,7 @@ import copy
 import fnmatch
 import inspect
 import math
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -65,7 +66,6 @@ class Updater:
             raise ConfigError(f"{type(optimizer).__name__} cannot use trainer.precision=fp16")
         is_direct = settings.accumulate == 1 and not (self.clip_norm or self.scaler)
         self.fused = self._fusable() if is_direct and not strategy.exchanges_gradients else []
-        self._seed: tuple[float, Tensor | None] = 0, None
         self.initial = copy.deepcopy(self._options())
 
     def _fusable(self) -> list[Tensor]:
@@ -129,6 +129,8 @@ class Updater:
                 scale_grads_(self.parameters, divisor / at_least_one(count))
             self.strategy.sum_gradients(self.parameters)
         if self.scaler:
+            # The scaler works in place, so each sparse gradient first gets values of its own.
+            scale_grads_([p for p in self.parameters if p.grad is not None and p.grad.is_sparse], 1)
             self.scaler.unscale_(self.optimizer)
         if self.clip_norm:
             clip_grad_norm_(self.parameters, self.clip_norm)
@@ -137,13 +139,12 @@ class Updater:
 
     def _backward(self, loss_sum: Tensor, divisor: Any) -> None:
         if self.scaler:
-            self.scaler.scale(loss_sum / divisor).backward()
-        elif isinstance(divisor, Tensor):
-            (loss_sum / divisor).backward()
-        else:  # Starting from 1 / divisor spares a small model a tenth of its step.
-            if divisor != self._seed[0]:
-                self._seed = divisor, torch.full_like(loss_sum, 1 / divisor)
-            loss_sum.backward(self._seed[1])
+            loss_sum = self.scaler.scale(loss_sum)
+        # Starting from 1 / divisor, and not dividing, spares a small model a tenth of its step.
+        if isinstance(divisor, Tensor):
+            loss_sum.backward(torch.ones_like(loss_sum) / divisor)
+        else:
+            loss_sum.backward(torch.full_like(loss_sum, 1 / divisor))
 
     def follow(self, score: float, direction: str) -> None:
         """Tell a plateau scheduler the monitored score, which is signed so that lower is better."""
@@ -179,13 +180,18 @@ class Updater:
                     "same, or start a new run from these weights with checkpoint=."
                 )
         self.optimizer.load_state_dict(state["optimizer"])
+        is_rescheduled = self.scheduler is not None and not self.follows_metric and old != new
         groups = zip(self.optimizer.param_groups, old["groups"], new["groups"], strict=True)
         for group, before, now in groups:
-            scheduled = group["lr"]
-            group.update(_changed(before, now))
-            if before["lr"] not in (now["lr"], 0):  # It keeps its place in the schedule.
-                group["lr"] = scheduled / before["lr"] * now["lr"]
-        if self.scheduler is not None:
+            reached = group["lr"]
+            group.update(now if is_rescheduled else _changed(before, now))
+            if self.follows_metric and before["lr"] not in (now["lr"], 0):
+                group["lr"] = reached / before["lr"] * now["lr"]  # The cuts so far still count.
+        if is_rescheduled:  # The new schedule is run forward to where the old one was.
+            with warnings.catch_warnings(action="ignore"):  # Of stepping before the optimizer.
+                for _ in range(state["step"]):
+                    self.scheduler.step()
+        elif self.scheduler is not None:
             changes = _changed(old["scheduler"], new["scheduler"])
             self.scheduler.load_state_dict(state["scheduler"] | changes)
         if self.scaler and state["scaler"]:

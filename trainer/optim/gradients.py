@@ -8,34 +8,36 @@ from torch import Tensor
 
 from trainer.optim.lazy import LazyOptimizer
 from trainer.sparse.product import sum_repeats
+from trainer.sparse.tensors import coalesced
 
 log = logging.getLogger("trainer")
 
 
-def _values(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """What each gradient stores. Repeats are summed first, or they would spoil a norm."""
-    found = []
-    for parameter in parameters:
-        if (grad := parameter.grad) is not None:
-            if grad.is_sparse:
-                grad = parameter.grad = sum_repeats(grad)
-            found.append(grad.values() if grad.is_sparse else grad)
-    return found
-
-
 def scale_grads_(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
-    for values in _values(parameters):
-        values.mul_(factor)
+    """Sparse gradients are replaced, because autograd lets them share their values with others."""
+    dense = []
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None and grad.is_sparse:
+            grad = sum_repeats(grad)
+            parameter.grad = coalesced(grad.indices(), grad.values() * factor, grad.shape)
+        elif grad is not None:
+            dense.append(grad)
+    for grad in dense:
+        grad.mul_(factor)
 
 
 @torch.no_grad()
 def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     """As `torch.nn.utils.clip_grad_norm_`, but sparse gradients are taken and stay sparse."""
-    stored = _values(parameters)
+    parameters, stored = list(parameters), []
+    for parameter in parameters:
+        if (grad := parameter.grad) is not None and grad.is_sparse:
+            parameter.grad = sum_repeats(grad)  # Repeated rows would spoil the norm.
+            stored.append(parameter.grad.values())
+        elif grad is not None:
+            stored.append(grad)
     norm = torch.nn.utils.get_total_norm(stored)
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for values in stored:
-        values.mul_(factor)
+    scale_grads_(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
     return norm
 
 

@@ -78,7 +78,7 @@ class DataParallel(nn.DataParallel):
             device: functools.partial(self._module_on(device), *args, **kwargs)
             for device, (args, kwargs) in shards.items()
         }
-        return _run_together(calls)
+        return _run_together(calls, home)
 
     def _module_on(self, device: torch.device) -> Any:
         home = self.devices[0]
@@ -89,7 +89,7 @@ class DataParallel(nn.DataParallel):
         return replicate(self.module, device)
 
 
-def _run_together(calls: Mapping[torch.device, Callable[[], Any]]) -> list[Any]:
+def _run_together(calls: Mapping[torch.device, Callable[[], Any]], home: torch.device) -> list[Any]:
     """Run each call in a thread that has the caller's modes and its own current device.
 
     torch's `parallel_apply` would turn bfloat16 autocast into float16, and bury error messages.
@@ -100,12 +100,13 @@ def _run_together(calls: Mapping[torch.device, Callable[[], Any]]) -> list[Any]:
             return [call()]
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     lowered = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
-    streams = {device: torch.cuda.current_stream(device) for device in calls}
+    streams = {device: torch.cuda.current_stream(device) for device in (home, *calls)}
 
     def run(device: torch.device) -> Any:
         # Set, not guarded: the thread ends here, and must never fall back on GPU 0.
         torch.cuda.set_device(device)
         with (
+            torch.cuda.stream(streams[home]),  # Tables are read there.
             torch.cuda.stream(streams[device]),
             torch.inference_mode(inference),
             torch.set_grad_enabled(grad),

@@ -19,7 +19,7 @@ from trainer.parallel.strategies import OneDevice, Work
 from trainer.placement import map_tensors, named_tensors, resolve_device_ids, to_device
 from trainer.placement.devices import CPU
 from trainer.sparse.product import sum_repeats
-from trainer.sparse.shards import count_rows, shard_sizes, take_shard
+from trainer.sparse.shards import shard_sizes, take_shard
 from trainer.tasks import StepOutput
 
 _NONE, _DENSE = -1, -2  # Otherwise a gradient is described by its number of sparse rows.
@@ -31,27 +31,30 @@ def in_job() -> bool:
 
 
 def local_rank() -> int:
-    return int(os.environ.get("LOCAL_RANK", 0))
+    """Where no launcher says otherwise, all ranks are taken to be on one machine."""
+    return int(os.environ.get("LOCAL_RANK", global_rank()))
 
 
 def global_rank() -> int:
-    return int(os.environ.get("RANK", 0)) if in_job() else 0
+    if dist.is_initialized():
+        return dist.get_rank()
+    return int(os.environ["RANK"]) if in_job() else 0
 
 
 def rank_device(device_ids: Sequence[int] | None) -> torch.device:
     """Local rank `r` uses `device_ids[r]`. With no ids it uses GPU `r`, if there are GPUs."""
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    local = local_rank()
     if device_ids is None:
-        device_ids = range(ranks) if torch.cuda.is_available() else []
-    devices = resolve_device_ids(device_ids)
-    if devices == [CPU]:
+        return resolve_device_ids([local] if torch.cuda.is_available() else [])[0]
+    if (devices := resolve_device_ids(device_ids)) == [CPU]:
         return CPU
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", max(len(devices), local + 1)))
     if len(devices) != ranks:
         raise ConfigError(
             f"device_ids={list(device_ids)} names {len(devices)} GPU(s), but this machine runs "
             f"{ranks} rank(s); name one GPU for each rank"
         )
-    return devices[local_rank()]
+    return devices[local]
 
 
 def join(device: torch.device) -> None:
@@ -107,13 +110,13 @@ class Processes(OneDevice):
         sizes = shard_sizes(batch, self.ranks)
         if sizes is None:
             raise ConfigError("the batch holds no tensor with rows, so ranks cannot share it")
-        return take_shard(batch, sizes, self.rank, self.device)
+        return take_shard(batch, sizes, self.rank, self.device) if sizes[self.rank] else None
 
     def step(self, batch: Any) -> StepOutput | None:
-        return super().step(batch) if count_rows(batch) else None
+        return None if batch is None else super().step(batch)
 
     def predict(self, batch: Any) -> Any:
-        return super().predict(batch) if count_rows(batch) else None
+        return None if batch is None else super().predict(batch)
 
     def total(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
         sums = torch.zeros(2, device=self.device)

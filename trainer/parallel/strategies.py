@@ -68,7 +68,7 @@ class OneDevice:
         self.work, self.devices, self.device = work, list(devices), devices[0]
 
     def own_share(self, batch: Any) -> Any:
-        """This process's rows of a batch that every process has in full."""
+        """This process's rows of a batch that every process has in full; None if it has none."""
         return batch
 
     def step(self, batch: Any) -> StepOutput | None:

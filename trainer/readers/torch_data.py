@@ -1,7 +1,9 @@
 """Any `torch.utils.data.Dataset`, in batches that shard and resume exactly."""
 
 import functools
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -68,10 +70,18 @@ def _as_is(batch: Any) -> Any:
     return batch
 
 
-def _ignore_signals(worker: int) -> None:
-    # A signal reaches the whole process group, and the trainer needs one more batch to save.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+def _outlast_signals(worker: int) -> None:
+    """A signal may reach the whole process group, and the trainer needs one more batch to save."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+
+    def obey_only_the_parent() -> None:  # Its SIGTERM is how it ends its workers at exit.
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=obey_only_the_parent, daemon=True).start()
 
 
 class DatasetLoader(OrderedLoader):
@@ -94,11 +104,9 @@ class DatasetLoader(OrderedLoader):
         super().place(devices, rank, ranks)
         self.pinned = devices[0].type == "cuda"
 
-    def build(self, plan: list[np.ndarray]) -> Iterator[Any]:
+    def build(self, plan: list[np.ndarray], epoch: int) -> Iterator[Any]:
         def seed(rows: np.ndarray) -> int:
-            return int(
-                np.random.SeedSequence([self.seed, self.epoch, *rows[:1]]).generate_state(1)[0]
-            )
+            return int(np.random.SeedSequence([self.seed, epoch, *rows[:1]]).generate_state(1)[0])
 
         loader = DataLoader(
             _Batches(self.dataset, self.collate_fn),
@@ -106,7 +114,7 @@ class DatasetLoader(OrderedLoader):
             sampler=[(seed(rows), rows.tolist()) for rows in plan],
             collate_fn=_as_is,
             pin_memory=self.pinned,
-            worker_init_fn=_ignore_signals,
+            worker_init_fn=_outlast_signals,
             generator=torch.Generator(),  # Or it would draw from the one that dropout uses.
             **self.options,
         )

@@ -1,6 +1,7 @@
 """Sparse rows and their targets, checked once and kept on the host."""
 
 import copy
+import functools
 import hashlib
 from collections.abc import Sequence
 from typing import Any, Self
@@ -60,6 +61,10 @@ class SparseRows:
     def to_scipy(self) -> scipy.sparse.csr_array:
         arrays = np.array(self.values), np.array(self.columns), np.array(self.offsets)
         return scipy.sparse.csr_array(arrays, shape=(len(self), self.width))
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return _digest(self.offsets, self.columns, self.values)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -129,16 +134,20 @@ class SparseDataset:
         y = self.stored_targets[rows]
         return x, (y.to_scipy().toarray() if isinstance(y, SparseRows) else y)[0]
 
-    def fingerprint(self) -> str:
-        """A digest that changes with any feature, target, or the choice and order of rows."""
-        digest = hashlib.sha256(repr(self.shape).encode())
+    def fingerprint(self) -> dict[str, Any]:
+        """The shape, and a digest that changes with any feature, target or choice of rows."""
+        digest = hashlib.sha256()
         for part in (self.features, self.stored_targets, self.rows):
-            if isinstance(part, SparseRows):
-                for array in (part.offsets, part.columns, part.values):
-                    digest.update(np.ascontiguousarray(array).data)
-            elif part is not None:
-                digest.update(np.ascontiguousarray(part).data)
-        return digest.hexdigest()
+            if part is not None:
+                digest.update(part.digest if isinstance(part, SparseRows) else _digest(part))
+        return {"shape": list(self.shape), "sha256": digest.hexdigest()}
+
+
+def _digest(*arrays: np.ndarray) -> bytes:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(np.ascontiguousarray(array).data)
+    return digest.digest()
 
 
 def _checked_targets(targets: Any) -> np.ndarray | SparseRows:

@@ -67,7 +67,9 @@ class SparseLinear(nn.Module):
             return product(*self.gather(x))
         weight = self.weight
         # A computed weight, as from a parametrization, needs a dense gradient to pass back.
-        return product(Csr.of(x), weight, sparse_grad=weight.is_leaf or "_is_replica" in vars(self))
+        own = vars(self).get("_former_parameters", self._parameters)  # In torch's own replicas.
+        is_copy = "_is_replica" in vars(self) and "weight" in own
+        return product(Csr.of(x), weight, sparse_grad=weight.is_leaf or is_copy)
 
     def gather(self, x: Tensor) -> tuple[Csr, Tensor]:
         """`x` narrowed to the columns that it uses, and their rows of `weight`."""

@@ -90,7 +90,7 @@ class SparseLoader(OrderedLoader):
             log.info(f"Streaming {size:,} bytes of data to {gpu}: too many to keep there.")
         return fits
 
-    def build(self, plan: list[np.ndarray]) -> Iterator[Any]:
+    def build(self, plan: list[np.ndarray], epoch: int) -> Iterator[Any]:
         # Each batch is ordered before the previous one is handed out, so a streamed copy runs
         # beside the step.
         previous = None

@@ -33,7 +33,7 @@ class OrderedLoader:
         """Called by the trainer: build only this rank's share of each batch, for these devices."""
         self.rank, self.ranks = rank, ranks
 
-    def build(self, plan: list[np.ndarray]) -> Iterator[Any]:
+    def build(self, plan: list[np.ndarray], epoch: int) -> Iterator[Any]:
         """One batch for each array of row numbers. It may work ahead of its consumer."""
         raise NotImplementedError
 
@@ -47,12 +47,22 @@ class OrderedLoader:
         order = np.arange(self.rows)
         if self.shuffle:
             np.random.default_rng([self.seed, self.epoch]).shuffle(order)
-        starts = range(self.position, self.rows, self.batch_size)
-        plan = [self._share(order[start : start + self.batch_size]) for start in starts]
-        for start, batch in zip(starts, self.build(plan), strict=True):
-            self.position = min(start + self.batch_size, self.rows)
+        reached = self.position  # Kept apart, so that a peek from elsewhere cannot disturb it.
+        for batch in self._batches(order[reached:], self.epoch):
+            self.position = reached = min(reached + self.batch_size, self.rows)
             yield batch
         self.epoch, self.position = self.epoch + 1, 0
+
+    def in_order(self) -> Iterator[Any]:
+        """A pass for evaluation: unshuffled, the same each time, and leaving the state alone."""
+        return self._batches(np.arange(self.rows), epoch=0)
+
+    def _batches(self, order: np.ndarray, epoch: int) -> Iterator[Any]:
+        """None stands for a batch in which this rank has no rows."""
+        starts = range(0, len(order), self.batch_size)
+        plan = [self._share(order[start : start + self.batch_size]) for start in starts]
+        for rows, batch in zip(plan, self.build(plan, epoch), strict=True):
+            yield batch if len(rows) else None
 
     def _share(self, rows: np.ndarray) -> np.ndarray:
         return rows[spans(even_sizes(len(rows), self.ranks))[self.rank]] if self.ranks > 1 else rows

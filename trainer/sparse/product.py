@@ -96,7 +96,7 @@ def sum_repeats(gradient: Tensor) -> Tensor:
     """`coalesce`, but free when the rows already increase, and faster on the CPU when not."""
     if gradient.is_coalesced() or gradient.sparse_dim() != 1:
         return gradient.coalesce()
-    # Autograd drops the coalesced flag, and only the private accessors work without it.
+    # Autograd may drop the coalesced flag, and only the private accessors work without it.
     rows, values = gradient._indices()[0], gradient._values()
     if (rows[1:] > rows[:-1]).all():
         return row_sparse(rows, values, gradient.shape)
@@ -151,6 +151,11 @@ class _Product(torch.autograd.Function):
 
 def product(matrix: Csr, table: Tensor, sparse_grad: bool = False) -> Tensor:
     """`matrix @ table`, always in the table's precision: autocast has no sparse kernels."""
+    if table.dim() != 2 or table.shape[0] != matrix.width:
+        raise DataError(
+            f"a batch of {matrix.width:,} columns cannot multiply a weight of shape "
+            f"{list(table.shape)}; the weight must be (in_features, out_features)"
+        )
     if matrix.values.dtype != table.dtype:
         matrix = matrix._replace(values=matrix.values.to(table.dtype))
     if matrix.values.requires_grad:  # Learned values need a gradient that only torch's op gives.
@@ -169,7 +174,7 @@ def product(matrix: Csr, table: Tensor, sparse_grad: bool = False) -> Tensor:
 def compact(matrix: Csr) -> tuple[Tensor, Csr]:
     """The distinct columns in order, and the matrix narrowed to just those."""
     if matrix.values.is_cpu:
-        checked = _arrays(matrix._replace(values=matrix.columns))[1]
+        checked = _arrays(matrix._replace(values=matrix.values.detach().float()))[1]
         rows, ranks = map(torch.from_numpy, _kernels().rank_columns(checked, matrix.width))
     else:
         rows, ranks = matrix.columns.unique(return_inverse=True)

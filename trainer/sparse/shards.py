@@ -36,13 +36,12 @@ def spans(sizes: Iterable[int]) -> list[slice]:
 
 
 def count_rows(batch: Any, dim: int = 0) -> int | None:
-    """The length of the batch's first tensor that has one."""
-    for leaf in tensors_in(batch, _WHOLE):
-        if isinstance(leaf, PackedSequence):
-            return int(leaf.batch_sizes[0])
-        if (rows := _rows(leaf, dim)) is not None:
-            return rows
-    return None
+    """The length that the batch's tensors agree on, if they do."""
+    lengths = {
+        int(leaf.batch_sizes[0]) if isinstance(leaf, PackedSequence) else _rows(leaf, dim)
+        for leaf in tensors_in(batch, _WHOLE)
+    } - {None}
+    return lengths.pop() if len(lengths) == 1 else None
 
 
 def _rows(leaf: Tensor | Shards, dim: int) -> int | None:

@@ -41,7 +41,7 @@ class ModelLoss(Task):
         # Logits can be huge, so they leave the replica only if a metric wants them.
         seen = (_logits(output, 1), labels) if self.metrics else ()
         if not isinstance(labels, Tensor) or labels.is_floating_point():
-            rows = count_rows(batch) or 1
+            rows = count_rows(batch) or count_rows(labels) or 1
             return StepOutput(loss * rows, rows, *seen)
         count = ((labels[..., 1:] if self.shifted else labels) != self.ignore_index).sum()
         # The mean over no labels is NaN.

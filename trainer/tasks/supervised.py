@@ -87,6 +87,8 @@ class Classification(_Weighted):
             return F.cross_entropy(outputs, numbers, weights, reduction="sum")
         labels = self._shaped_like(outputs, targets)
         by_row = None if weights is None else weights[labels.long()]
+        if not labels.is_cpu:  # Unchecked here, a stray label must spoil the loss, not the model.
+            labels = labels.masked_fill(labels != labels.square(), torch.nan)
         return F.binary_cross_entropy_with_logits(outputs, labels, by_row, reduction="sum")
 
     def _check(self, targets: Tensor, classes: int) -> None:
