@@ -64,7 +64,9 @@ def bibtex(data):
     options = {"multilabel": True, "zero_based": True, "n_features": 1836}
     x, y, test_x, test_y = svmlight(*paths, offset=1, **options)  # The offset skips the counts.
     labels = MultiLabelBinarizer().fit(y)
-    model = OneVsRestClassifier(logistic(0.1)).fit(x, labels.transform(y))
+    model = OneVsRestClassifier(logistic(0.1).set_params(solver="liblinear")).fit(
+        x, labels.transform(y)
+    )
     best = labels.classes_[model.decision_function(test_x).argmax(1)]
     return np.mean([label in truth for label, truth in zip(best, test_y, strict=True)])
 
@@ -112,7 +114,7 @@ def untuned_files(data):
         "50000": slice(50_000),
         "test": slice(50_000, None),
     }.items():
-        dump_svmlight_file(x[rows], y[rows], str(data / f"synthetic.{name}"))
+        dump_svmlight_file(x[rows], y[rows], str(data / f"synthetic.{name}"), zero_based=False)
     return {
         "a9a, first 2,000 rows": ("a9a/2000", "a9a/a9a.t"),
         "a9a, 32,561 rows": ("a9a/a9a", "a9a/a9a.t"),

@@ -1,4 +1,10 @@
-from trainer.cli import main
+import signal
+import sys
 
 if __name__ == "__main__":
-    main()
+    try:
+        from trainer.cli import main  # Importing torch takes long enough for a Ctrl-C.
+
+        main()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

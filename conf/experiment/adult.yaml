@@ -1,5 +1,6 @@
 # @package _global_
-# Census income, from the raw files. They have no header.
+# Census income, from files with no header. adult.test.csv is adult.test without its first line
+# and without the full stop after each label.
 defaults:
   - override /data: table
   - override /model: mlp

@@ -5,17 +5,17 @@ defaults:
   - override /task: multilabel
   - override /model: mlp
   - override /optimizer: adam
+  - override /scheduler: cosine
 
 data:
   train: ${data_dir}/bibtex/train.txt.gz
   test: ${data_dir}/bibtex/test.txt.gz
   batch_size: 128
+  val_fraction: 0 # The settings come from cross-validation, so every row can train.
 model:
   hidden: [1024]
   dropout: 0.8
 optimizer:
   lr: 0.003
 trainer:
-  max_epochs: 60
-  patience: 10
-  monitor: precision_at_3 # Steadier than precision at 1 on 488 validation rows.
+  max_epochs: 30

@@ -66,6 +66,9 @@ def test_all_three_spellings_give_one_run(cli):
         ("model._target_=torch.nn.Conv2d", "missing a required argument: 'in_channels'"),
         ("seed=${nothing}", "nothing"),
         ("experiment=a9a", "data/a9a/a9a"),
+        ("--epochs 2", "--epochs is not a flag"),
+        ("model._target_=trainer.models.MLp", "Did you mean MLP?"),
+        ("mode=predict checkpoint=two data.train=two", "use data.test"),
         ("seed=???", "seed is not set"),
         ("resume=nowhere", "nowhere does not exist"),
         (

@@ -177,3 +177,33 @@ def test_format_1_opens_evaluates_and_resumes(cli):
     assert_close(
         resumed.weights(), cli(*arguments, "device_ids=[]").weights(), atol=1e-5, rtol=1e-4
     )
+
+
+def test_regression_copes_with_large_targets_and_unusual_column_names(cli):
+    area = np.random.default_rng(0).uniform(50, 250, 400)
+    lines = [f"{each:.1f};{2000 * each:.0f}".replace(".", ",") for each in area]
+    (cli.home / "houses.csv").write_text("\n".join(["Größe (m2);price", *lines]), encoding="utf-8")
+    table = "data=table", "data.train=houses.csv", "data.label=price", "data.decimal=,"
+    run = cli(*table, "data.numeric=[Größe (m2)]", "task=regression")
+    assert run.metrics["val"]["rmse"] < 0.2 * np.std(2000 * area)
+    np.testing.assert_allclose(load_model(run.folder).predict("houses.csv"), 2000 * area, rtol=0.3)
+
+
+@pytest.mark.parametrize("header", ["text", "text,label"])
+def test_a_header_is_not_predicted_as_a_row(cli, header):
+    (cli.home / "train.tsv").write_text("a\tgood fine\nb\tbad awful\n" * 9)
+    (cli.home / "new.csv").write_text(f"{header}\n{header.replace('text', 'bad awful')}\n")
+    run = cli("data=table", "data.train=train.tsv", "data.columns=[label,text]", "data.label=label")
+    predict = "mode=predict", f"checkpoint={run.folder}", "data.test=new.csv"
+    assert "set data.columns=null" in cli.refusal(*predict)
+    rows = cli(*predict, "data.columns=null").table("predictions.csv")
+    assert [row["prediction"] for row in rows] == ["b"]
+
+
+def test_a_task_with_only_a_step_predicts_from_labelled_rows(cli):
+    task = "task._target_=tests.support.planted_bugs.HostClassWeights"
+    run = train(cli, "three", task, "device_ids=[]")
+    rows = cli("mode=predict", f"checkpoint={run.folder}", task, "device_ids=[]").table(
+        "predictions.csv"
+    )
+    assert len(rows) == 30 and {row["prediction"] for row in rows} <= {"5", "15", "25"}

@@ -345,10 +345,20 @@ def test_common_mistakes(sim):
         Trainer(model, task, max_epoch=3)
     with pytest.raises(ConfigError, match="Give a factory"):
         Trainer(model, task, torch.optim.SGD(model.parameters()))
+    with pytest.raises(ConfigError, match="instances of"):
+        Trainer(model, task, callbacks=[Record])
+    for rows in (dataset(), torch.ones(4, 30), user_code.images()):
+        with pytest.raises(DataError, match="gives single rows"):
+            Trainer(model, task).predict(rows)
     with pytest.raises(DataError, match="not a generator"):
         Trainer(model, task).fit(iter(list(sparse_batches()())))
     with pytest.raises(PlacementError, match="loader builds batches on cuda:0"):
         Trainer(model, task, device_ids=[1]).fit(sparse_batches(device="cuda:0")())
+
+
+def test_a_final_sigmoid_is_noticed_once(caplog):
+    trained(lambda: nn.Sequential(linear(), nn.Sigmoid()), sparse_batches())
+    assert caplog.text.count("expects logits") == 1
 
 
 def test_nothing_refers_back_to_the_trainer():

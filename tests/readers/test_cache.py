@@ -109,7 +109,7 @@ def test_runs_that_start_together_parse_once(write, cache, scans):
 
     def run(_):
         barrier.wait()
-        return read_libsvm(path).fingerprint()
+        return read_libsvm(path).fingerprint()["sha256"]
 
     with ThreadPoolExecutor(4) as pool:
         assert len(set(pool.map(run, range(4)))) == 1

@@ -160,5 +160,6 @@ class HostClassWeights(Task):
 
     def step(self, model, batch):
         x, y = batch
-        loss = F.cross_entropy(model(x), y, self.weights, reduction="sum")  # HostClassWeights
-        return StepOutput(loss, len(y))
+        logits = model(x)
+        loss = F.cross_entropy(logits, y, self.weights, reduction="sum")  # HostClassWeights
+        return StepOutput(loss, len(y), logits, y)

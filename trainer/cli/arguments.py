@@ -1,6 +1,7 @@
 """The command line, read just far enough to choose the base config and the run's folder."""
 
 import argparse
+import contextlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +14,18 @@ from hydra.errors import HydraException
 from trainer.errors import ConfigError
 from trainer.experiment.schema import CONF
 
+_FLAGS = (
+    "-h",
+    "--help",
+    "--hydra-help",
+    "-m",
+    "--multirun",
+    "-r",
+    "--run",
+    "--resolve",
+    "--version",
+)
+
 
 def quoted(text: str) -> str:
     """`text` as a Hydra value that means exactly that."""
@@ -22,20 +35,19 @@ def quoted(text: str) -> str:
 
 
 def _parse(text: str) -> Override:
-    parser = OverridesParser.create()
     key, _, value = text.partition("=")
-    try:
-        return parser.parse_overrides([text])[0]
-    except HydraException:
-        # A file's name may hold what Hydra's grammar does not, such as an accent or a bracket.
-        if value and value[0] not in "[{'\"" and "," not in value and key.isascii():
-            try:
-                return parser.parse_overrides([f"{key}={quoted(value)}"])[0]
-            except HydraException:
-                pass
+    # Names of files and columns may hold what Hydra's grammar does not, such as an accent.
+    attempts = [text]
+    if items := re.fullmatch(r"""\[([^][{}'"]+)\]""", value):
+        attempts.append(f"{key}=[{','.join(quoted(each.strip()) for each in items[1].split(','))}]")
+    elif re.fullmatch(r""",|[^[{'",][^,]*""", value):
+        attempts.append(f"{key}={quoted(value)}")
+    for attempt in attempts:
+        with contextlib.suppress(HydraException):
+            return OverridesParser.create().parse_overrides([attempt])[0]
     raise ConfigError(
         f"cannot read the argument {text!r}. Write key=value; quote a list for the shell, as in "
-        """'device_ids=[1,0]', and unusual text for Hydra, as in 'data.text=["née"]'."""
+        """'device_ids=[1,0]', and text with commas for Hydra, as in 'data.label="a, b"'."""
     )
 
 
@@ -53,6 +65,11 @@ class Arguments:
             parser.add_argument(*names.split())
         parser.add_argument("-i", "--info", nargs="?", const="all")
         known, rest = parser.parse_known_args(argv)
+        for flag in (text for text in rest if text.startswith("-") and text not in _FLAGS):
+            raise ConfigError(
+                f"{flag} is not a flag. Settings are written key=value, as in "
+                "trainer.max_epochs=2; --help lists them."
+            )
         if known.config_path:  # Hydra would look for it inside this package.
             known.config_path = Path(known.config_path).resolve()
         self.flags = [f"--{name.replace('_', '-')}={v}" for name, v in vars(known).items() if v]

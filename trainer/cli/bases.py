@@ -9,6 +9,7 @@ from omegaconf import OmegaConf
 from trainer.checkpoint.folder import Checkpoints, best_file, read_newest
 from trainer.checkpoint.storage import read_on_host
 from trainer.cli.arguments import Arguments, quoted
+from trainer.errors import ConfigError
 from trainer.experiment.schema import CONF
 from trainer.experiment.stored import escaped, stored_config
 
@@ -23,6 +24,8 @@ def choose_base(arguments: Arguments) -> tuple[str, list[str]]:
         folder = [f"hydra.run.dir={quoted(str(run.run))}"] if run else []
         return _register(saved, arguments), folder
     if checkpoint is not None and arguments.value("mode") in ("evaluate", "predict"):
+        for key in filter(arguments.sets, ("data.train", "data.val")):
+            raise ConfigError(f"mode={arguments.value('mode')} does not read {key}; use data.test")
         path = best_file(Path(str(checkpoint)))
         saved = stored_config(read_on_host(path)[0], path)
         # Neither the training data nor the training devices are needed.

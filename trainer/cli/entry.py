@@ -4,7 +4,6 @@ import os
 import re
 import secrets
 import shlex
-import signal
 import sys
 import time
 import traceback
@@ -30,8 +29,6 @@ def main() -> None:
     typed = sys.argv[1:]
     try:
         _compose_and_run(Arguments(typed))
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)
     except AbsentDeviceError as error:
         kept = [text for text in typed if not text.lstrip("+").startswith("simulate=")]
         command = shlex.join(["python", "-m", "trainer", *kept, "simulate=true"])

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -28,6 +29,12 @@ def locate(node: Any, key: str) -> Callable[..., Any]:
             cause = cause.__cause__
         if _arose_in_module(cause):
             raise cause from None
+        home, _, name = target.rpartition(".")
+        if home in sys.modules and not hasattr(sys.modules[home], name):
+            names = [each for each, item in vars(sys.modules[home]).items() if callable(item)]
+            raise ConfigError(
+                f"{key}._target_: {home} has no {name}. {suggest(name, names)}"
+            ) from None
         raise ConfigError(
             f"{key}._target_={target} cannot be used: {str(cause).splitlines()[0]}. Give a "
             "dotted path such as my_models.Net, importable from the current folder."

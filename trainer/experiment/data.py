@@ -8,7 +8,7 @@ import numpy as np
 
 from trainer.errors import ConfigError, DataError
 from trainer.experiment import components
-from trainer.experiment.schema import DATA_KEYS, Config, Data
+from trainer.experiment.schema import DATA_KEYS, Component, Config, Data
 from trainer.readers import Reader, TorchData
 from trainer.sparse import SparseDataset, SparseLoader
 
@@ -91,7 +91,21 @@ class Datasets:
         return 1 if count == 2 and reader.labels == "classes" else count
 
 
-def balanced_weights(dataset: Any, labels: str) -> list[float]:
+def fitted_task(task: Component, train: Any, labels: str) -> Component:
+    """The task's config, with what it leaves to the training targets filled in."""
+    if task.get("class_weights") == "balanced":
+        return task | {"class_weights": _balanced_weights(train, labels)}
+    named = components.parameters_of(components.locate(task, "task"))
+    if {"target_mean", "target_scale"} <= named.keys() and isinstance(train, SparseDataset):
+        targets = train.targets.astype(np.float64)
+        return {
+            "target_mean": float(targets.mean()),
+            "target_scale": float(targets.std()) or 1.0,
+        } | task
+    return task
+
+
+def _balanced_weights(dataset: Any, labels: str) -> list[float]:
     """Class weights under which every class, or each label's yes and no, count the same."""
     if not isinstance(dataset, SparseDataset) or dataset.classes is None:
         raise ConfigError("task.class_weights=balanced needs a data file; give a list of weights")

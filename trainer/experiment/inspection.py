@@ -14,10 +14,6 @@ from trainer.reporting.tables import show_table
 def inspect_checkpoint(path: Path) -> None:
     file = best_file(path)
     content, records = read_on_host(file)
-    print(f"{file}: step {content.get('step', 'unknown')}")
-    if history := content.get("progress", {}).get("history"):
-        print("Latest evaluation:")
-        show_table(history[-1:])
     if "config" in content:
         print(OmegaConf.to_yaml(escaped(content["config"])))
     show_table(
@@ -31,3 +27,7 @@ def inspect_checkpoint(path: Path) -> None:
             for record, tensor in zip(records, tensors_in(content), strict=True)
         ]
     )
+    print(f"{file}: step {content.get('step', 'unknown')}")
+    if history := content.get("progress", {}).get("history"):
+        print("Latest evaluation:")
+        show_table(history[-1:])

@@ -14,10 +14,10 @@ from torch import nn
 from trainer import reporting
 from trainer.checkpoint.folder import Checkpoints, best_file
 from trainer.checkpoint.storage import read_on_host
-from trainer.errors import CheckpointError, ConfigError
+from trainer.errors import CheckpointError
 from trainer.events import Callback
 from trainer.experiment import components, records
-from trainer.experiment.data import Datasets, balanced_weights
+from trainer.experiment.data import Datasets, fitted_task
 from trainer.experiment.devices import (
     Traffic,
     placement_report,
@@ -102,8 +102,7 @@ class _Job:
         name = config.data.reader["_target_"].rpartition(".")[2].removesuffix("Reader").lower()
         log.info(f"Data ({name}): {', '.join(_summary(*each) for each in parts.items())}.")
 
-        if config.task.get("class_weights") == "balanced":
-            config.task["class_weights"] = balanced_weights(train, data.reader.labels)
+        config.task = fitted_task(config.task, train, data.reader.labels)
         sizes = wanted_sizes(config.model, data.size)
         require_room(config.model, sizes, config.optimizer, self.devices[0])
         model = build_model(config.model, sizes)
@@ -132,7 +131,10 @@ class _Job:
         config, data = self.config, Datasets(self.config)
         content = _read_best(str(config.checkpoint), "reader")
         trainer = self._trainer(*restore(config, content, data.reader))
-        test = data.read("test", labelled=config.mode == "evaluate")
+        # A task with no `predict` of its own predicts through `step`, which takes targets.
+        needs_targets = config.mode == "evaluate" or type(trainer.task).predict is Task.predict
+        test = data.read("test", labelled=needs_targets)
+        log.info(f"Data: {_summary('test', test)}, from {config.data.test}.")
         loader, metrics = data.loader(test), {}
         if config.mode == "evaluate":
             metrics["test"] = trainer.evaluate(loader)
@@ -163,13 +165,10 @@ class _Job:
         config = self.config
         nodes = {f"callbacks.{name}": node for name, node in config.callbacks.items()}
         callbacks = [reporting.Console(), reporting.History()]
-        for key, node in {"logger": config.logger, **nodes}.items():
-            if node is not None:
-                callbacks.append(components.build(node, key))
-                if not isinstance(callbacks[-1], Callback):
-                    raise ConfigError(
-                        f"{key}._target_={node['_target_']} is not a trainer.Callback"
-                    )
+        nodes = {"logger": config.logger, **nodes}
+        callbacks += [
+            components.build(node, key) for key, node in nodes.items() if node is not None
+        ]
         if RequirementCache("matplotlib"):
             callbacks.append(reporting.LearningCurves())
         return [*callbacks, self.traffic] if self.traffic else callbacks

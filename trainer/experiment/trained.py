@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from trainer.checkpoint.folder import best_file
 from trainer.checkpoint.storage import read_on_host
+from trainer.errors import DataError
 from trainer.experiment import components
 from trainer.experiment.data import make_reader
 from trainer.experiment.models import build_model
@@ -19,7 +20,7 @@ from trainer.experiment.schema import Config, parse
 from trainer.experiment.stored import stored_config
 from trainer.loop.snapshots import load_weights
 from trainer.placement import DeviceLike, DeviceMixin, concrete, device_guard, place
-from trainer.sparse import SparseLoader
+from trainer.sparse import SparseDataset, SparseLoader
 from trainer.tasks import Task
 
 
@@ -30,7 +31,7 @@ class TrainedModel(DeviceMixin):
         super().__init__()
         self.model, self.task, self.reader = model, task, reader
         self.classes: list[Any] | None = reader.classes
-        self._batching = {"batch_size": config.data.batch_size, "layout": config.data.layout}
+        self._data = config.data
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         if len(inputs) == 1 and scipy.sparse.issparse(inputs[0]):
@@ -38,18 +39,22 @@ class TrainedModel(DeviceMixin):
         return self.model(*inputs, **named)
 
     @torch.no_grad()
-    def scores(self, matrix: Any) -> Tensor:
-        """The task's scores, on the CPU, for a matrix with the training file's own columns."""
+    def scores(self, rows: Any) -> Tensor:
+        """The task's scores, on the CPU, for a file or a matrix like the training data."""
         with device_guard(self.device):
-            parts = [self.task.predict(self.model, x).cpu() for x in self._batches(matrix)]
+            parts = [self.task.predict(self.model, x).cpu() for x in self._batches(rows)]
         return torch.cat(parts) if parts else torch.empty(0)
 
-    def predict(self, matrix: Any) -> Any:
+    def predict(self, rows: Any) -> Any:
         """The training file's own labels, one for each row: a list of them for label sets."""
-        return labels_for(self.scores(matrix), self.task, self.classes)
+        return labels_for(self.scores(rows), self.task, self.classes)
 
-    def _batches(self, matrix: Any) -> SparseLoader:
-        return SparseLoader(self.reader.encode(matrix), device=self.device, **self._batching)  # type: ignore[arg-type]
+    def _batches(self, rows: Any) -> SparseLoader:
+        if isinstance(rows, SparseDataset):  # It may have been weighted or hashed already.
+            raise DataError("give the file's path or a SciPy matrix, not a SparseDataset")
+        is_file = isinstance(rows, str | os.PathLike)
+        dataset = self.reader.read(rows, labelled=False) if is_file else self.reader.encode(rows)
+        return SparseLoader(dataset, self._data.batch_size, self.device, layout=self._data.layout)
 
 
 def restore(config: Config, content: dict[str, Any], reader: Any) -> tuple[nn.Module, Task]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import DistributedSampler
+from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
 from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.parallel.strategies import OneDevice
@@ -27,6 +27,12 @@ class Feed:
     """
 
     def __init__(self, loader: Iterable[Any], strategy: OneDevice) -> None:
+        is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+        if is_dataset or hasattr(loader, "shape"):
+            raise DataError(
+                f"expected an iterable of batches, but a {type(loader).__name__} gives single "
+                "rows; wrap it in a SparseLoader or a DataLoader, or pass [batch]"
+            )
         self.loader: Any = loader
         self.strategy = strategy
         self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")

@@ -76,8 +76,8 @@ class Trainer:
         for name in settings.keys() - known:
             raise ConfigError(f"Trainer has no setting {name}. {suggest(name, known)}")
         self.settings = Settings(**settings)
-        _check_parts(model, task, optimizer)
         self.model, self.task, self.callbacks = model, task, list(callbacks)
+        _check_parts(model, task, optimizer, self.callbacks)
         self.folder = None if folder is None else Path(folder)
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self._groups, self._extra = param_groups, extra or {}
@@ -168,15 +168,17 @@ class Trainer:
         return self._on_device()
 
 
-def _check_parts(model: Any, task: Any, optimizer: Any) -> None:
+def _check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> None:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"the model is a {type(model).__name__}; give an nn.Module")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise ConfigError("the model is wrapped already; give model.module, and set device_ids")
     if not isinstance(task, Task):
         raise ConfigError(f"the task is {task!r}; give an instance of a trainer.Task subclass")
-    if isinstance(optimizer, torch.optim.Optimizer):
+    if not callable(optimizer):
         raise ConfigError(
-            "the optimizer has to be made after the model is placed. Give a factory, such as "
-            f"lambda params: {type(optimizer).__name__}(params, lr=0.1)."
+            f"the optimizer is a {type(optimizer).__name__}, but it has to be made after the model "
+            "is placed. Give a factory, such as lambda params: trainer.optim.Adam(params, lr=0.01)."
         )
+    for callback in (each for each in callbacks if not isinstance(each, Callback)):
+        raise ConfigError(f"callbacks holds {callback!r}; give instances of trainer.Callback")

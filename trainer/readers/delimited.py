@@ -5,6 +5,7 @@ import csv
 import dataclasses
 import itertools
 import logging
+import re
 import tempfile
 from collections.abc import Generator, Iterable, Iterator
 from pathlib import Path
@@ -52,6 +53,7 @@ def read_delimited(
         if dialect.columns:
             header, titles = _given_header(top, dialect.columns, label, labelled)
             start = titles
+            _refuse_stray_header(path, top[start], header, dialect.columns)
         else:
             titles = _find_header(path, top, needed, advice)
             header, start = [name.strip() for name in top[titles][1]], titles + 1
@@ -206,6 +208,18 @@ def _given_header(
         columns = [name for name in columns if loose(name) != loose(label)]
     titles = next((at for at, width in enumerate(widths) if width > 1), 0)
     return columns, titles if len(columns) > 1 else 0
+
+
+def _refuse_stray_header(path: Path, first: Record, header: list[str], columns: list[str]) -> None:
+    """A header that repeats `header` is skipped. Any other would be read as a row."""
+    line, cells = first
+    is_skipped = len(header) > 1 and list(map(loose, cells)) == list(map(loose, header))
+    words = {loose(word) for cell in cells for word in re.split("[,;|\t]", cell)}
+    if words and words <= set(map(loose, columns)) and not is_skipped:
+        raise DataError(
+            f"{path}, line {line} looks like a header ({', '.join(cells)}), but data.columns says "
+            "that there is none; set data.columns=null, or drop that line"
+        )
 
 
 def _data_rows(records: Iterable[Record], header: list[str], labelled: bool) -> Iterator[Record]:

@@ -84,9 +84,9 @@ class Numeric:
             if value is None or abs(value) > _FLOAT32_MAX:
                 raise DataError(
                     f"{table.locate(cells.index(cell))}: {shorten(cell)} in the numeric column "
-                    f"{self.column!r} is not a finite number such as 1234{decimal}5. Correct it, "
-                    "set the decimal mark as in \"data.decimal=','\", or name the column in "
-                    "data.categorical or data.ignore"
+                    f"{self.column!r} is not a finite number such as 1234{decimal}5. Remove any "
+                    "unit or % sign, set the decimal mark as in \"data.decimal=','\", or name "
+                    "the column in data.categorical or data.ignore"
                 )
         return np.array([values[cell] for cell in cells], np.float64)
 
@@ -130,11 +130,11 @@ class Terms:
     def encode(self, table: Table) -> scipy.sparse.csr_array:
         cells = table.column(self.column)
         counts = self._count(cells)
-        if unseen := np.count_nonzero(np.diff(counts.offsets) == 0) - cells.count(""):
-            log.log(
-                logging.WARNING if unseen > len(cells) / 2 else logging.INFO,
+        unseen = np.count_nonzero(np.diff(counts.offsets) == 0) - cells.count("")
+        if unseen > len(cells) / 2:
+            log.warning(
                 f"{table.name}: in {unseen:,} of {len(cells):,} rows, {self.column!r} holds "
-                "nothing that was kept from the training rows",
+                "nothing that was seen in training. Check that it is the right column"
             )
         return self._weighting.apply(counts).to_scipy()
 

@@ -37,7 +37,7 @@ def find_files(source: Source) -> list[Path]:
     for pattern in map(os.path.expanduser, patterns):
         matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
         if not matches:
-            raise DataError(f"no file matches {pattern}; relative paths start at {Path.cwd()}")
+            raise DataError(f"no file matches {os.path.abspath(pattern)}; check the path")
         files += [Path(match) for match in sorted(matches, key=_natural_order)]
     for path in files:
         if path.is_dir():

@@ -120,7 +120,8 @@ def encode_labels(labels: Labels, kind: str, classes: list[Any] | None) -> np.nd
         listed = ", ".join(map(_show, classes[:10])) + (", ..." if len(classes) > 10 else "")
         raise labels.fault(
             unseen.argmax(),
-            f"is not among the training file's labels ({listed}); correct it or drop that row",
+            f"is not among the training file's labels ({listed}); spell every label as that file "
+            "does, and drop rows of other classes",
         )
     if kind == "classes":
         return numbers

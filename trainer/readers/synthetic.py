@@ -42,7 +42,8 @@ class Synthetic:
         if source not in _PARTS:
             raise ConfigError(
                 f"data=synthetic reads no files, but was given {source!r}; "
-                "add data=libsvm, data=matrix or data=table"
+                "add data=libsvm, data=matrix or data=table to train on it, or mode=evaluate or "
+                "mode=predict to use a checkpoint"
             )
         random = np.random.default_rng(_PARTS.index(source) + 1)
         rows = self.rows if source == "train" else max(self.rows // 4, 1)

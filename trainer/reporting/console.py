@@ -57,4 +57,6 @@ class Console(events.Callback):
             best = (
                 f" The best weights are from step {event.best_step:,}." if event.best_step else ""
             )
+            if event.reason == "max_epochs" and event.best_step == event.step:
+                best = " It was still improving, so more epochs may help."
             self.screen.print(f"{ending} at step {event.step:,}.{best}", soft_wrap=True)

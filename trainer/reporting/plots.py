@@ -50,5 +50,7 @@ def _draw(axes: Any, name: str, event: events.RunEnd) -> None:
         axes.axvline(event.best_step, color="0.45", linestyle=":", label="best weights")
     axes.set_title(title, loc="left", fontsize=11, parse_math=False)
     axes.set_xlabel("step")
+    axes.ticklabel_format(useOffset=False)
+    axes.locator_params(axis="x", integer=True, nbins=6)
     axes.grid(color="0.92")
     axes.spines[["top", "right"]].set_visible(False)

@@ -1,5 +1,6 @@
 """Tasks for batches of `(inputs, targets)`."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,8 @@ from torch import Tensor, nn
 
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
+
+log = logging.getLogger("trainer")
 
 
 class Supervised(Task):
@@ -80,6 +83,8 @@ class Classification(_Weighted):
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         is_binary = outputs.dim() == 1 or outputs.shape[1] == 1
         classes = 2 if is_binary else outputs.shape[1]
+        if not self._checked and type(outputs.grad_fn).__name__.startswith(("Sigmoid", "Softmax")):
+            log.warning("The model ends in a sigmoid or softmax, but the task expects logits.")
         self._check(targets, classes)
         weights = self._weights(classes)
         if not is_binary:
@@ -144,9 +149,30 @@ class Multilabel(_Weighted):
 
 
 class Regression(Supervised):
-    """Squared error, summed over a row's outputs."""
+    """Squared error, summed over a row's outputs.
+
+    The model learns `(target - target_mean) / target_scale`, and the loss is in those units.
+    Scores and metrics are in the targets' own.
+    """
 
     labels = "values"
+
+    def __init__(
+        self,
+        target_mean: float = 0.0,
+        target_scale: float = 1.0,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> None:
+        super().__init__(metrics)
+        if (
+            not all(isinstance(each, int | float) for each in (target_mean, target_scale))
+            or not target_scale > 0
+        ):
+            raise ConfigError(
+                f"task.target_mean is {target_mean!r} and task.target_scale is {target_scale!r}; "
+                "give two numbers, the second above 0"
+            )
+        self.target_mean, self.target_scale = target_mean, target_scale
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if not targets.is_floating_point():
@@ -154,10 +180,13 @@ class Regression(Supervised):
                 f"Regression got {targets.dtype} targets, which stand for class numbers. Read the "
                 "file with labels='values', or give the targets a floating-point dtype."
             )
+        if self.target_mean != 0 or self.target_scale != 1:
+            targets = (targets - self.target_mean) / self.target_scale
         return F.mse_loss(outputs, self._shaped_like(outputs, targets), reduction="sum")
 
     def scores(self, predictions: Tensor) -> Tensor:
-        return predictions.squeeze(1) if predictions.dim() == 2 else predictions
+        values = predictions.squeeze(1) if predictions.dim() == 2 else predictions
+        return values * self.target_scale + self.target_mean
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
         from trainer.tasks import metrics
