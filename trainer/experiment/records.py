@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import torch
 from omegaconf import OmegaConf
 
 from trainer.errors import ConfigError
 from trainer.experiment.schema import Config
 from trainer.experiment.stored import escaped
 
-_PACKAGES = "placed-trainer torch numpy scipy numba torchmetrics hydra-core duckdb scikit-learn"
+_PACKAGES = "placed-trainer numpy scipy numba torchmetrics hydra-core duckdb scikit-learn"
 
 
 def _finite(value: Any) -> Any:
@@ -33,7 +34,7 @@ def write_json(path: Path, content: Mapping[str, Any]) -> None:
 
 def write_provenance(folder: Path, config: Config, facts: Mapping[str, Any]) -> None:
     """`config.yaml` and `run.json`: what it takes to reproduce the run."""
-    versions = {"python": platform.python_version()}
+    versions = {"python": platform.python_version(), "torch": str(torch.__version__)}
     for name in _PACKAGES.split():
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
