@@ -44,6 +44,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f"The choices are: {', '.join(names) or 'none'}."
 
 
+def require_whole_number(key: str, value: object, low: int = 1) -> None:
+    if type(value) is not int or value < low:
+        raise ConfigError(f"{key} is {value!r}; give a whole number from {low}")
+
+
 def require_extra(extra: str, purpose: str, *packages: str) -> None:
     """Refuse, with the install command, unless the packages of an optional extra are present."""
     from lightning_utilities.core.imports import RequirementCache

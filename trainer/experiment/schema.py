@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from trainer.errors import ConfigError, suggest
+from trainer.errors import ConfigError, require_whole_number, suggest
 from trainer.loop import Settings
 from trainer.placement.devices import check_device_ids
 
@@ -35,8 +35,7 @@ class Data:
     reader: Component = field(default_factory=dict)  # All other keys under `data`.
 
     def __post_init__(self) -> None:
-        if self.batch_size < 1:
-            raise ConfigError(f"data.batch_size is {self.batch_size}; give a whole number from 1")
+        require_whole_number("data.batch_size", self.batch_size)
         if not 0 <= self.val_fraction < 1:
             raise ConfigError(f"data.val_fraction is {self.val_fraction}; it must lie in [0, 1)")
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, require_whole_number
 
 DEFAULT_EPOCHS = 30
 PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -29,9 +29,8 @@ class Settings:
         counts = "max_epochs max_steps accumulate checkpoint_every eval_every patience"
         for name in counts.split():
             value = getattr(self, name)
-            is_optional = name != "accumulate" and value is None
-            if not is_optional and (type(value) is not int or value < 1):
-                raise ConfigError(f"trainer.{name} is {value!r}; give a whole number from 1")
+            if value is not None or name == "accumulate":
+                require_whole_number(f"trainer.{name}", value)
         if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
             raise ConfigError(f"trainer.clip_norm is {self.clip_norm!r}; give a number above 0")
         if self.precision not in PRECISIONS:

@@ -16,7 +16,7 @@ from trainer.loop.faults import require_finite_weights
 from trainer.loop.feed import Feed
 from trainer.loop.progress import Progress
 from trainer.loop.updater import Updater
-from trainer.parallel.strategies import OneDevice, Work
+from trainer.parallel.strategies import OneDevice
 from trainer.placement import map_tensors, randomness, require_on
 from trainer.placement.devices import CPU
 from trainer.sparse import SparseDataset
@@ -45,9 +45,9 @@ def load_weights(module: nn.Module, saved: Mapping[str, Any], what: str = "model
     module.load_state_dict(saved)
 
 
-def _load_work(work: Work, content: Mapping[str, Any]) -> None:
-    load_weights(work.model, content["model"])
-    load_weights(work.task, content["task"], "task")
+def load_model_and_task(model: nn.Module, task: nn.Module, content: Mapping[str, Any]) -> None:
+    load_weights(model, content["model"])
+    load_weights(task, content["task"], "task")
 
 
 class Snapshots:
@@ -77,7 +77,7 @@ class Snapshots:
         for name in sorted(self.fingerprints.keys() & content["fingerprints"].keys()):
             _require_same_data(name, content["fingerprints"][name], self.fingerprints[name])
         strategy = self.strategy
-        _load_work(strategy.work, content)
+        load_model_and_task(strategy.work.model, strategy.work.task, content)
         require_on(strategy.work, strategy.device)
         self.updater.load_state_dict(content)
         self.feed.load_state_dict(content["loader"])
@@ -151,7 +151,7 @@ class Snapshots:
             return {name: best[name] for name in ("model", "task", "step", "metrics")}
 
         best = self._from_rank_0(read)
-        _load_work(self.strategy.work, best)
+        load_model_and_task(self.strategy.work.model, self.strategy.work.task, best)
         return best["step"], best["metrics"]
 
     def _from_rank_0(self, read: Callable[[], Any]) -> Any:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from trainer.errors import ConfigError
+from trainer.errors import require_whole_number
 from trainer.models.mlp import Linear
 from trainer.placement import DeviceMixin
 from trainer.sparse import SparseLinear
@@ -18,8 +18,7 @@ class FactorizationMachine(DeviceMixin):
 
     def __init__(self, in_features: int, out_features: int, factors: int = 8) -> None:
         super().__init__()
-        if type(factors) is not int or factors < 1:
-            raise ConfigError(f"model.factors is {factors!r}; give a whole number from 1")
+        require_whole_number("model.factors", factors)
         self.linear = Linear(in_features, out_features)
         self.vectors = SparseLinear(in_features, out_features * factors, bias=False)
         nn.init.normal_(self.vectors.weight, std=0.01)

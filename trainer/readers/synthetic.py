@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, require_whole_number
 from trainer.sparse import SparseDataset
 
 _PARTS = ("train", "val", "test")
@@ -26,8 +26,7 @@ class Synthetic:
     ) -> None:
         sizes = {"rows": rows, "features": features, "nonzeros": nonzeros, "classes": classes}
         for name, size in sizes.items():
-            if type(size) is not int or size < 2:
-                raise ConfigError(f"data.{name} is {size!r}; give a whole number from 2")
+            require_whole_number(f"data.{name}", size, low=2)
         self.labels, self.rows, self.width, self.nonzeros = labels, rows, features, nonzeros
         self.classes = None if labels == "values" else list(range(classes))
 

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
 from torch.utils.data._utils import collate as torch_collate  # The documented way to extend it.
 
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, require_whole_number
 from trainer.placement import randomness
 from trainer.sparse import SparseDataset, SparseRows
 from trainer.sparse.order import OrderedLoader
@@ -127,8 +127,7 @@ class TorchData:
     def __init__(
         self, labels: str, *, num_workers: int = 0, collate_fn: Collate | None = None
     ) -> None:
-        if type(num_workers) is not int or num_workers < 0:
-            raise ConfigError(f"data.num_workers is {num_workers!r}; give a whole number from 0")
+        require_whole_number("data.num_workers", num_workers, low=0)
         self.labels, self.num_workers, self.collate_fn = labels, num_workers, collate_fn
         self.classes: list[Any] | None = None
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trainer import events
-from trainer.errors import ConfigError, require_extra
+from trainer.errors import ConfigError, require_extra, require_whole_number
 from trainer.reporting.tables import write_records
 
 
@@ -32,8 +32,7 @@ class TensorBoard(events.Callback):
 
     def __init__(self, every: int = 50) -> None:
         require_extra("tensorboard", "logger=tensorboard", "tensorboard")
-        if type(every) is not int or every < 1:
-            raise ConfigError(f"logger.every is {every!r}; give a whole number from 1")
+        require_whole_number("logger.every", every)
         self.every = every
 
     def on_run_start(self, event: events.RunStart) -> None:
