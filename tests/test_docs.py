@@ -3,96 +3,38 @@
 import dataclasses
 import inspect
 import re
-import shlex
 import shutil
 
-import numpy as np
 import pytest
-import scipy.sparse
-import torch
 import yaml
 
 import trainer
-from tests.support.command import ROOT, python
-from tests.support.data import dataset, write_libsvm
+from tests.support import manual
+from tests.support.command import ROOT
+from tests.support.manual import PAGES
 from trainer.experiment import components, schema
 from trainer.loop import Settings
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+def page_with_speed(page):
+    """The page on scaling starts ranks and launchers, each an interpreter of its own."""
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "scaling"))
 
 
-def blocks(page, language):
-    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.S | re.M)
-
-
-def commands(page):
-    return [
-        line for block in blocks(page, "sh") for line in block.replace("\\\n", " ").splitlines()
-    ]
-
-
-def runs(page):
-    """The arguments of each run that needs neither public data nor a cluster."""
-    for line in commands(page):
-        found = re.match(r"(?:python -m trainer|scripts/run)(.*)", line)
-        if found and "data_dir=" not in line and "cluster=slurm" not in line:
-            yield shlex.split(found[1], comments=True)
-
-
-def write_the_files_that_pages_name(folder):
-    data = dataset(60)
-    x, y = data.to_scipy(), data.targets
-    for name in ("a9a", "a9a.t"):
-        write_libsvm(folder / name, x, 2 * y - 1)
-    for part in ("train", "test"):
-        scipy.sparse.save_npz(folder / f"{part}.npz", x)
-        np.save(folder / f"{part}.labels.npy", y)
-    (folder / "train.csv").write_text("text,category\n" + "my card,card\nmy cash,cash\n" * 10)
-    shutil.copytree(ROOT / "examples/own_project", folder, dirs_exist_ok=True)
-
-
-@pytest.mark.parametrize("page", [page for page in PAGES if any(runs(page))], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [page_with_speed(page) for page in PAGES if manual.runs(page)])
 def test_commands_run(cli, page):
-    write_the_files_that_pages_name(cli.home)
-    for block in blocks(page, "python"):
-        if named := re.match(r"# (\w+\.py)\n", block):
-            (cli.home / named[1]).write_text(block)
-    for arguments in runs(page):
-        if any("device_ids=[1" in each for each in arguments) and torch.cuda.device_count() < 2:
-            arguments.append("simulate=true")
-        if not {"--help", "--cfg"} & set(arguments):
-            arguments.append("trainer.max_steps=12")
-        if {"search=optuna", "cluster=local"} & set(
-            arguments
-        ):  # Plugins want a process of their own.
-            python("-m", "trainer", *arguments, cwd=cli.home)
-        else:
-            cli(*arguments, folder=".")
+    manual.run_commands(cli, page)
     assert list(cli.home.rglob("metrics.json"))
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if blocks(page, "python")], ids=lambda p: p.name
-)
+@pytest.mark.parametrize("page", [*filter(manual.examples, PAGES)], ids=lambda p: p.name)
 def test_examples_run(cli, page):
-    """A page's examples share their names, and may use the run of the quick start."""
-    write_the_files_that_pages_name(cli.home)
-    cli(
-        "data=libsvm",
-        "data.train=a9a",
-        "trainer.max_epochs=1",
-        "hydra.run.dir=runs/a9a",
-        folder=".",
-    )
-    names = {"__name__": "__main__"}
-    for block in blocks(page, "python"):
-        exec(compile(block, page.name, "exec"), names)
-    assert len(names) > 2
+    assert len(manual.run_examples(cli, page)) > 2
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
 def test_no_command_has_a_pattern_that_zsh_would_expand(page):
-    for line in commands(page):
+    for line in manual.commands(page):
         bare = re.sub(r"""'[^']*'|"[^"]*"|\s#.*""", "", line)
         assert not set(bare) & set("[]*?{}()"), line
 

@@ -1,0 +1,42 @@
+"""A user's code that the released runs name. It must stay as it is, as theirs would."""
+
+import os
+import signal
+
+from torch import nn
+
+from trainer import Callback, DeviceMixin, SparseLinear
+
+
+class PartlyFrozen(DeviceMixin):
+    def __init__(self, in_features, out_features):
+        super().__init__()
+        self.first = SparseLinear(in_features, 8)
+        self.middle = nn.Linear(8, 8).requires_grad_(False)
+        self.head = nn.Linear(8, out_features)
+
+    def forward(self, x):
+        return self.head(self.middle(self.first(x).tanh()))
+
+
+class CountSteps(Callback):
+    def __init__(self):
+        self.count = 0
+
+    def on_step(self, event):
+        self.count += 1
+
+    def state_dict(self):
+        return {"count": self.count}
+
+    def load_state_dict(self, state):
+        self.count = state["count"]
+
+
+class TerminateAt(Callback):
+    def __init__(self, step):
+        self.step = step
+
+    def on_step(self, event):
+        if event.step == self.step:
+            os.kill(os.getpid(), signal.SIGTERM)
