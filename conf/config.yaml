@@ -27,6 +27,7 @@ data:
   test: null
   batch_size: 256
   shuffle: true
+  drop_last: false
   layout: csr
   resident: null
   val_fraction: 0.1

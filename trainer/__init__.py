@@ -7,6 +7,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from trainer.batches import Batch
     from trainer.checkpoint import load_checkpoint, save_checkpoint
     from trainer.errors import PlacementError
     from trainer.events import Callback
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from trainer.tasks import StepOutput, Task
 
 __all__ = [
+    "Batch",
     "Callback",
     "DataParallel",
     "DeviceMixin",
@@ -43,6 +45,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "batches": ["Batch"],
     "checkpoint": ["load_checkpoint", "save_checkpoint"],
     "errors": ["PlacementError"],
     "events": ["Callback"],

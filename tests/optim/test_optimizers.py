@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import numpy as np
@@ -9,7 +10,7 @@ from torch.testing import assert_close
 from tests.support.data import csr, matrix
 from trainer import SparseLinear, optim
 from trainer.errors import ConfigError
-from trainer.sparse.product import defer_gradients
+from trainer.tables import Table
 
 RULES = [
     ("SGD", {}),
@@ -44,12 +45,13 @@ def test_rows_follow_torchs_dense_rule(device, name, options, outputs, deferred)
     for seed in range(6):
         x = matrix(5, density=0.15 * (seed != 2), seed=seed)
         ours.zero_grad(), theirs.zero_grad()
-        with defer_gradients([layer.weight] * deferred) as pending:
+        table = Table(layer.weight)
+        with table.deferring() if deferred else contextlib.nullcontext():
             for _ in range(1 + seed % 2):  # Sometimes the table is used twice.
                 (layer(csr(x, device)) - 1).square().sum().backward()
                 (reference(csr(x).to_dense()) - 1).square().sum().backward()
         assert (layer.weight.grad is None) == deferred
-        ours.step(deferred=pending)
+        ours.step(deferred={layer.weight: table})
         lazy_step(theirs, reference.weight, torch.from_numpy(np.isin(np.arange(30), x.indices)))
     assert_close(layer.cpu().state_dict(), reference.state_dict(), atol=2e-5, rtol=1e-4)
 

@@ -6,9 +6,9 @@ from torch.testing import assert_close
 
 from tests.support.data import csr, matrix
 from trainer import SparseLinear
+from trainer.backends.cpu import threads
 from trainer.errors import DataError
-from trainer.sparse import threads
-from trainer.sparse.product import sum_repeats
+from trainer.tables import sum_repeats
 
 
 def dense_reference(layer, x, upstream):

@@ -21,7 +21,10 @@ _PLAIN = (type(None), bool, int, float, complex, str, torch.device, torch.dtype,
 
 
 def _walk(function: Callable[[Tensor, str], Any], node: Any, where: str = "") -> Any:
-    """Map the tensors, in a fixed order, refusing whatever a safe `torch.load` would refuse."""
+    """Map the tensors, in a fixed order, refusing whatever a safe `torch.load` would refuse.
+
+    `trainer.tree` takes any container and keeps its type. This takes only those of the format.
+    """
     if type(node) in (Tensor, nn.Parameter):
         return function(node, where)
     if type(node) in (bytes, bytearray):
@@ -44,6 +47,11 @@ def _walk(function: Callable[[Tensor, str], Any], node: Any, where: str = "") ->
         f"cannot save the {type(node).__name__} at {where or '/'}: a checkpoint holds only tensors "
         "and plain data (numbers, strings, bytes, lists, tuples, sets, dicts). Convert it first."
     )
+
+
+def require_plain(value: Any) -> None:
+    """Refuse what a checkpoint cannot hold."""
+    _walk(lambda tensor, _: tensor, value)
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -21,7 +21,7 @@ from trainer.errors import TrainerError, suggest
 from trainer.experiment.notices import show_notices
 from trainer.experiment.run import run
 from trainer.experiment.schema import CONF
-from trainer.parallel.distributed import global_rank
+from trainer.parallel.launcher import global_rank
 from trainer.placement.devices import AbsentDeviceError
 
 

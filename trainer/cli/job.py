@@ -17,10 +17,12 @@ from trainer.checkpoint.folder import Checkpoints
 from trainer.cli.arguments import quoted
 from trainer.cli.sweep import record_job
 from trainer.errors import ConfigError, Interrupted, TrainerError
-from trainer.experiment.modes import Outcome
+from trainer.experiment.outcome import Outcome
 from trainer.experiment.run import run
 from trainer.experiment.stored import escaped, own_code
-from trainer.parallel.distributed import global_rank
+from trainer.parallel.launcher import global_rank
+
+_DIRECTIONS = {"minimize": "min", "maximize": "max"}
 
 
 class Failure(BaseException):
@@ -41,7 +43,8 @@ def job(composed: DictConfig) -> float | None:
     goal = getattr(hydra.sweeper.get("direction"), "name", None)  # Only Optuna's has one.
     try:
         outcome = _run(composed, folder)
-        if goal and not (outcome.monitor or "").startswith(goal[:3]):
+        direction = outcome.monitor.direction if outcome.monitor else None
+        if goal and direction != _DIRECTIONS[goal]:
             raise ConfigError(
                 f"hydra.sweeper.direction={goal}, but the run's goal is "
                 f"{outcome.monitor or 'none'}; make the two agree, and keep some validation data"

@@ -10,7 +10,7 @@ from typing import Any
 from hydra.experimental.callback import Callback
 from omegaconf import DictConfig
 
-from trainer.experiment.modes import Outcome
+from trainer.experiment.outcome import Outcome
 from trainer.experiment.records import write_json
 from trainer.reporting.tables import show_table, write_records
 
@@ -25,8 +25,8 @@ def record_job(
     else:
         for part, values in outcome.metrics.items():
             record["metrics"] |= {f"{part}_{k}": v for k, v in values.items() if k != "rows"}
-        if outcome.monitor and outcome.score is not None:
-            record["rank_by"] = outcome.score * (-1 if outcome.monitor.startswith("max") else 1)
+        if outcome.monitor:
+            record["rank_by"] = outcome.monitor.score(outcome.metrics["val"])
     write_json(folder / "job.json", record)
 
 

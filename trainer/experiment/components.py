@@ -9,6 +9,7 @@ from typing import Any
 from hydra.errors import InstantiationException
 from hydra.utils import instantiate
 
+from trainer import tree
 from trainer.errors import ConfigError, suggest
 from trainer.experiment.stored import require_named
 
@@ -69,7 +70,7 @@ def check_keys(node: Any, key: str, siblings: Iterable[str] = ()) -> Callable[..
 def factory(node: Any, key: str) -> "functools.partial[Any]":
     """The target with its arguments, which are built in turn."""
     target = check_keys(node, key)
-    make = _nested if node.get("_recursive_", True) else lambda value, _: value
+    make = _build_nested if node.get("_recursive_", True) else lambda value, _: value
     options = {name: make(v, f"{key}.{name}") for name, v in node.items() if name not in _SPECIAL}
     return functools.partial(target, *make(node.get("_args_", []), f"{key}._args_"), **options)
 
@@ -85,11 +86,17 @@ def build(node: Any, key: str, **supplied: Any) -> Any:
     return make(**supplied)
 
 
-def _nested(value: Any, key: str) -> Any:
-    if isinstance(value, list):
-        return [_nested(item, f"{key}.{index}") for index, item in enumerate(value)]
-    if not isinstance(value, Mapping):
-        return value
-    if "_target_" in value:
-        return factory(value, key) if value.get("_partial_") else build(value, key)
-    return {name: _nested(item, f"{key}.{name}") for name, item in value.items()}
+def _build_nested(argument: Any, key: str) -> Any:
+    """The argument, with each component inside it built."""
+
+    def visit(leaf: Any, path: tree.Path) -> Any:
+        if not _is_component(leaf):
+            return leaf
+        make = factory if leaf.get("_partial_") else build
+        return make(leaf, tree.dotted(key, *path))
+
+    return tree.map_leaves(visit, argument, _is_component)
+
+
+def _is_component(node: Any) -> bool:
+    return isinstance(node, Mapping) and "_target_" in node

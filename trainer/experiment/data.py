@@ -75,10 +75,12 @@ class Datasets:
 
     def loader(self, dataset: Any, is_training: bool = False) -> Iterable[Any]:
         data, shuffle = self.data, is_training and self.data.shuffle
+        # Passed only when it is set, since a reader of the user's own may not take it.
+        dropping = {"drop_last": True} if is_training and data.drop_last else {}
         if isinstance(dataset, SparseDataset):
             order = data.batch_size, None, shuffle, self.seed
-            return SparseLoader(dataset, *order, data.layout, data.resident)
-        return self.reader.loader(dataset, data.batch_size, shuffle, self.seed)
+            return SparseLoader(dataset, *order, data.layout, data.resident, **dropping)
+        return self.reader.loader(dataset, data.batch_size, shuffle, self.seed, **dropping)
 
     def size(self, name: str) -> int:
         """`in_features` or `out_features`, as the training data has them."""
@@ -89,6 +91,12 @@ class Datasets:
             reader.count_outputs() if isinstance(reader, TorchData) else len(reader.classes or [0])
         )
         return 1 if count == 2 and reader.labels == "classes" else count
+
+
+def summary(part: str, dataset: Any) -> str:
+    if isinstance(dataset, SparseDataset):
+        return f"{part} {dataset.shape[0]:,} x {dataset.shape[1]:,}"
+    return f"{part} {len(dataset):,} rows" if hasattr(dataset, "__len__") else f"{part} a stream"
 
 
 def fitted_task(task: Component, train: Any, labels: str) -> Component:

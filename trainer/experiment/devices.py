@@ -12,7 +12,7 @@ from trainer import events
 from trainer.errors import ConfigError
 from trainer.experiment.schema import Config
 from trainer.loop import Trainer
-from trainer.parallel.distributed import in_job, local_rank
+from trainer.parallel.launcher import in_job, local_rank
 from trainer.placement import tensors_in
 from trainer.reporting.tables import show_table, size
 
@@ -32,7 +32,7 @@ def rehearsal(config: Config) -> Iterator[Any]:
         )
     from trainer.simulation import simulate
 
-    is_rank = config.strategy == "ddp" and in_job()
+    is_rank = config.is_distributed and in_job()
     with simulate(count, allowed=ids[local_rank() :][:1] if is_rank else ids) as simulation:
         yield simulation
 
@@ -78,15 +78,15 @@ def _bytes_on(device: torch.device, tensors: Iterable[Tensor]) -> int:
 def placement_report(
     trainer: Trainer, loaders: Sequence[Any], traffic: Traffic | None
 ) -> dict[str, Any]:
-    work, optimizer = trainer.strategy.work, trainer.optimizer
+    module, optimizer = trainer.strategy.module, trainer.optimizer
     state = tensors_in(list(optimizer.state.values())) if optimizer else []
     resident = [getattr(loader, "resident_bytes", {}) for loader in loaders]
     own = [
         {
             "device": str(device),
             "rank": trainer.strategy.rank,
-            "parameter_bytes": _bytes_on(device, work.parameters()),
-            "buffer_bytes": _bytes_on(device, work.buffers()),
+            "parameter_bytes": _bytes_on(device, module.parameters()),
+            "buffer_bytes": _bytes_on(device, module.buffers()),
             "optimizer_bytes": _bytes_on(device, state),
             "data_bytes": sum(sizes.get(device, 0) for sizes in resident),
             "peak_bytes": torch.cuda.max_memory_allocated(device)
@@ -95,7 +95,7 @@ def placement_report(
         }
         for device in trainer.devices
     ]
-    rows = [row for rank in trainer.strategy.collect(own) for row in rank]
+    rows = [row for rank in trainer.strategy.all_gather_object(own) for row in rank]
     report: dict[str, Any] = {"simulated": traffic is not None, "devices": rows}
     if traffic:
         report["bytes_between_gpus_per_step"] = round(traffic.total / max(traffic.steps, 1))

@@ -3,7 +3,7 @@
 import logging
 import sys
 
-from trainer.parallel.distributed import global_rank
+from trainer.parallel.launcher import global_rank
 
 
 class _Printer(logging.Handler):

@@ -20,8 +20,9 @@ from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
 from trainer.errors import Interrupted, TrainerError, TrainingError
 from trainer.experiment.devices import rehearsal
-from trainer.experiment.modes import Outcome, run_here
+from trainer.experiment.modes import run_here
 from trainer.experiment.notices import show_notices
+from trainer.experiment.outcome import Outcome
 from trainer.experiment.schema import Config
 from trainer.placement import resolve_device_ids
 

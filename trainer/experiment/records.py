@@ -14,6 +14,7 @@ import filelock
 import torch
 from omegaconf import OmegaConf
 
+from trainer import tree
 from trainer.errors import ConfigError
 from trainer.experiment.schema import Config
 from trainer.experiment.stored import escaped
@@ -21,15 +22,14 @@ from trainer.experiment.stored import escaped
 _PACKAGES = "placed-trainer numpy scipy numba torchmetrics hydra-core duckdb scikit-learn"
 
 
-def _finite(value: Any) -> Any:
+def _finite_or_none(value: Any, _: tree.Path) -> Any:
     """JSON has no NaN."""
-    if isinstance(value, Mapping):
-        return {name: _finite(item) for name, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(_finite(content), indent=2) + "\n", encoding="utf-8")
+    text = json.dumps(tree.map_leaves(_finite_or_none, content), indent=2)
+    path.write_text(text + "\n", encoding="utf-8")
 
 
 def write_provenance(folder: Path, config: Config, facts: Mapping[str, Any]) -> None:

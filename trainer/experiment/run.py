@@ -9,12 +9,13 @@ import torch.distributed as dist
 from trainer.errors import ConfigError
 from trainer.experiment import components
 from trainer.experiment.data import check_data
-from trainer.experiment.inspection import inspect_checkpoint
-from trainer.experiment.modes import Outcome, run_here
+from trainer.experiment.modes import run_here
+from trainer.experiment.modes.inspection import inspect_checkpoint
 from trainer.experiment.notices import show_notices
+from trainer.experiment.outcome import Outcome
 from trainer.experiment.schema import Config, parse
 from trainer.experiment.stored import require_named
-from trainer.parallel.distributed import in_job
+from trainer.parallel.launcher import in_job
 
 
 def run(plain: Mapping[str, Any], folder: Path) -> Outcome:
@@ -25,11 +26,11 @@ def run(plain: Mapping[str, Any], folder: Path) -> Outcome:
         return Outcome()
     require_named(plain)
     _check_components(config)
-    if config.strategy == "ddp" and not in_job():
+    if config.is_distributed and not in_job():
         from trainer.experiment.ranks import launch
 
         return launch(config, folder)
-    if config.strategy == "dp" and in_job():
+    if not config.is_distributed and in_job():
         raise ConfigError(
             "a launcher started this process as a rank, but strategy=dp would train once in each; "
             "add strategy=ddp"

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeVar
 
 from trainer.errors import ConfigError, require_whole_number, suggest
 from trainer.loop import Settings
+from trainer.parallel.strategies import strategy_named
 from trainer.placement.devices import check_device_ids
 
 _PACKAGE = Path(__file__).resolve().parents[1]
@@ -28,6 +29,7 @@ class Data:
     test: Source = None
     batch_size: int = 256
     shuffle: bool = True
+    drop_last: bool = False
     layout: Literal["csr", "coo", "dense"] = "csr"
     resident: bool | None = None
     val_fraction: float = 0.1
@@ -56,7 +58,7 @@ class Config:
     trainer: Settings = field(default_factory=Settings)
     mode: Literal["train", "evaluate", "predict", "inspect"] = "train"
     device_ids: Any = None
-    strategy: Literal["dp", "ddp"] = "dp"
+    strategy: str = "dp"
     processes: int | None = None
     simulate: bool = False
     seed: int = 0
@@ -65,12 +67,13 @@ class Config:
     data_dir: str = "data"
 
     def __post_init__(self) -> None:
+        strategy_named(self.strategy)
         if self.device_ids is not None:
             check_device_ids(self.device_ids)
         if not 0 <= self.seed < 2**32:
             raise ConfigError(f"seed is {self.seed}; it must lie in [0, 2**32)")
         if self.processes is not None and (
-            self.strategy != "ddp" or self.device_ids or self.processes < 1
+            not self.is_distributed or self.device_ids or self.processes < 1
         ):
             raise ConfigError(
                 f"processes={self.processes} counts CPU ranks, from 1; "
@@ -87,6 +90,10 @@ class Config:
                 f"param_groups is {self.param_groups}; give each group a pattern for parameter "
                 "names, as in [{match: '*bias', lr: 0.01}]"
             )
+
+    @property
+    def is_distributed(self) -> bool:
+        return strategy_named(self.strategy).is_distributed
 
     def to_plain(self) -> dict[str, Any]:
         """The form that `parse` reads."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
+from trainer import tree
 from trainer.errors import CheckpointError, ConfigError
 from trainer.experiment.schema import CONF, Config
 
@@ -25,17 +26,18 @@ def shipped_targets() -> frozenset[str]:
     )
 
 
-def _map_text(function: Callable[[str, str], Any], node: Any, key: str = "") -> Any:
+def _map_text(function: Callable[[str, str], Any], config: Any, prefix: str = "") -> Any:
     """Apply `function(key, text)` to each string. Only what a config can hold gets through."""
-    if isinstance(node, Mapping):
-        return {name: _map_text(function, item, f"{key}{name}.") for name, item in node.items()}
-    if isinstance(node, list):
-        return [_map_text(function, item, f"{key}{index}.") for index, item in enumerate(node)]
-    if isinstance(node, str):
-        return function(key[:-1], node)
-    if node is None or isinstance(node, int | float):
-        return node
-    raise CheckpointError(f"the stored config has a {type(node).__name__} at {key[:-1]}")
+
+    def visit(leaf: Any, path: tree.Path) -> Any:
+        key = prefix + tree.dotted(*path)
+        if isinstance(leaf, str):
+            return function(key, leaf)
+        if leaf is None or isinstance(leaf, int | float):
+            return leaf
+        raise CheckpointError(f"the stored config has a {type(leaf).__name__} at {key}")
+
+    return tree.map_leaves(visit, config, lambda node: not isinstance(node, dict | list))
 
 
 def _names_code(key: str) -> bool:

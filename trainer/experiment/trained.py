@@ -18,7 +18,8 @@ from trainer.experiment.models import build_model
 from trainer.experiment.predictions import labels_for
 from trainer.experiment.schema import Config, parse
 from trainer.experiment.stored import stored_config
-from trainer.loop.snapshots import load_model_and_task
+from trainer.loop.state import Snapshot
+from trainer.loop.state.parts import weights_of
 from trainer.placement import DeviceLike, DeviceMixin, concrete, device_guard, place
 from trainer.sparse import SparseDataset, SparseLoader
 from trainer.tasks import Task
@@ -62,7 +63,7 @@ def restore(config: Config, content: dict[str, Any], reader: Any) -> tuple[nn.Mo
     reader.load_state_dict(content["reader"])
     model = build_model(config.model, content["sizes"])
     task = components.build(config.task, "task")
-    load_model_and_task(model, task, content)
+    Snapshot(**weights_of(model, task)).restore(content)
     return model, task
 
 

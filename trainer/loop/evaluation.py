@@ -1,84 +1,126 @@
 """Passes over data that change nothing: metrics and predictions, each row counted once."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from trainer.batches import Shard
 from trainer.errors import ConfigError
 from trainer.loop.feed import Feed
 from trainer.loop.tally import Tally
-from trainer.parallel.strategies import OneDevice
+from trainer.parallel import lazy_modules
+from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness, to_device
 from trainer.placement.devices import CPU
-from trainer.sparse.shards import count_rows
+from trainer.tasks import StepOutput, Task
 
 _ROWS = "/rows"
 
 
+class Results(NamedTuple):
+    metrics: dict[str, float]
+    higher_is_better: dict[str, bool | None]  # Where that is known.
+
+
+def evaluate(feed: Feed, limit: int | None = None) -> Results:
+    """Over the feed's batches, or only the first `limit` of them."""
+    strategy = feed.strategy
+    task, tally = strategy.module.task, Tally(strategy, {})
+    metrics = _Metrics(task, strategy.device)
+    with _evaluating(strategy):
+        for shards in itertools.islice(_batches(feed), limit):
+            seen = None
+            output = strategy.step(shards)
+            if output is not None:
+                tally.add(output.loss_sum, output.count, output.scalars)
+                tally.note(_ROWS, _count_rows(shards, output, task))
+                if output.predictions is not None:
+                    seen = output.predictions, output.targets
+            for predictions, targets in _from_all_ranks(strategy, seen, strategy.device):
+                metrics.update(predictions, targets)
+        tally.settle()
+        rows = int(tally.sums.pop(_ROWS))
+        computed = metrics.compute()
+    results = tally.take_means() | {"rows": rows} | computed.metrics
+    # Unlike GPUs may round differently, yet all ranks have to stop at the same step.
+    return Results(strategy.broadcast_object(results), {"loss": False} | computed.higher_is_better)
+
+
+def predict(feed: Feed) -> Iterator[Any]:
+    """Each batch's predictions, on the CPU."""
+    strategy = feed.strategy
+    with _evaluating(strategy):
+        for shards in _batches(feed, predict=True):
+            yield from _from_all_ranks(strategy, strategy.predict(shards), CPU)
+
+
 @contextlib.contextmanager
-def _evaluating(strategy: OneDevice) -> Iterator[None]:
-    modes = {part: part.training for part in strategy.work.modules()}
-    strategy.work.eval()
+def _evaluating(strategy: Strategy) -> Iterator[None]:
+    modes = {part: part.training for part in strategy.module.modules()}
+    strategy.module.eval()
     try:
         # With the generators put back, how often a run evaluates cannot change its weights.
         with torch.no_grad(), randomness.preserved(strategy.devices):
-            strategy.share_buffers()
+            strategy.broadcast_buffers()
             yield
     finally:
         for part, mode in modes.items():
             part.training = mode
 
 
-def evaluate(strategy: OneDevice, loader: Iterable[Any]) -> tuple[dict[str, float], dict[str, Any]]:
-    """The results by name, and whether higher is better for each, where that is known."""
-    task, tally = strategy.work.task, Tally(strategy, {})
-    metrics: dict[str, Any] | None = None
-    with _evaluating(strategy):
-        for batch in Feed(loader, strategy).whole_pass():
-            seen = None
-            if (output := strategy.step(batch)) is not None:
-                tally.add(output.loss_sum, output.count, output.scalars)
-                rows = count_rows(batch) if task.splittable else None
-                tally.note(_ROWS, output.count if rows is None else rows)
-                seen = None if output.predictions is None else (output.predictions, output.targets)
-            for predictions, targets in _every_ranks(strategy, seen, strategy.device):
-                scores = task.scores(predictions)
-                if metrics is None:
-                    metrics = {**task.default_metrics(scores), **dict(task.metrics.items())}
-                    for metric in metrics.values():
-                        _prepare(metric, strategy.device)
-                for metric in metrics.values():
-                    metric.update(scores, _without_last_one(targets, scores))
-        if task.metrics and metrics is None:
+def _batches(feed: Feed, predict: bool = False) -> Iterator[list[Shard]]:
+    for index, shards in enumerate(feed.whole_pass()):
+        if index == 0 and lazy_modules.uninitialized(feed.strategy.module):
+            feed.strategy.initialize(shards, predict)
+        yield shards
+
+
+def _count_rows(shards: Sequence[Shard], output: StepOutput, task: Task) -> Any:
+    """The task's own count stands in where only the task knows what a row is."""
+    rows = [shard.rows for shard in shards]
+    if None in rows or task.defines_split or not task.splittable:
+        return output.count
+    return sum(filter(None, rows))
+
+
+def _from_all_ranks(strategy: Strategy, own: Any, device: torch.device) -> list[Any]:
+    """All ranks' parts of a batch, in order. A rank with nothing to give passes None."""
+    parts = strategy.all_gather_object(own)
+    return [to_device(part, device) for part in parts if part is not None]
+
+
+class _Metrics:
+    """A task's metrics over one pass. Its default ones depend on the first batch's scores."""
+
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self.task, self.device = task, device
+        self.metrics: dict[str, Any] | None = None
+
+    def update(self, predictions: Any, targets: Any) -> None:
+        scores = self.task.scores(predictions)
+        if self.metrics is None:
+            self.metrics = {**self.task.default_metrics(scores), **self.task.metrics}
+            for metric in self.metrics.values():
+                _prepare(metric, self.device)
+        for metric in self.metrics.values():
+            metric.update(scores, _without_last_one(targets, scores))
+
+    def compute(self) -> Results:
+        if self.task.metrics and self.metrics is None:
             raise ConfigError(
-                f"{type(task).__name__} has metrics, but its step gives no predictions; "
+                f"{type(self.task).__name__} has metrics, but its step gives no predictions; "
                 "put predictions and targets in its StepOutput"
             )
-        tally.settle()
-        counted = int(tally.sums.pop(_ROWS))
-        results = tally.take_means() | {"rows": counted}
-        higher: dict[str, Any] = {"loss": False}
-        for name, metric in (metrics or {}).items():
-            values = _flat(name, metric.compute())
-            results |= values
-            higher |= dict.fromkeys(values, getattr(metric, "higher_is_better", None))
-    # Unlike GPUs may round differently, yet all ranks have to stop at the same step.
-    return strategy.broadcast(results), higher
-
-
-def predict(strategy: OneDevice, loader: Iterable[Any]) -> Iterator[Any]:
-    """Each batch's predictions, on the CPU."""
-    with _evaluating(strategy):
-        for batch in Feed(loader, strategy).whole_pass():
-            yield from _every_ranks(strategy, strategy.predict(batch), CPU)
-
-
-def _every_ranks(strategy: OneDevice, own: Any, device: torch.device) -> list[Any]:
-    """All ranks' parts of a batch, in order. A rank with nothing to give passes None."""
-    return [to_device(part, device) for part in strategy.collect(own) if part is not None]
+        results = Results({}, {})
+        for name, metric in (self.metrics or {}).items():
+            for key, value in _flat(name, metric.compute()).items():
+                results.metrics[key] = value
+                results.higher_is_better[key] = getattr(metric, "higher_is_better", None)
+        return results
 
 
 def _without_last_one(targets: Any, scores: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.errors import TrainingError
+from trainer.errors import DataError, TrainingError
 
 _REPAIR = "Lower optimizer.lr, set trainer.clip_norm, or scale the data. Checkpoints are untouched."
 
@@ -43,7 +43,8 @@ class Signals:
 
 
 @contextlib.contextmanager
-def explaining_full_device(devices: Sequence[torch.device]) -> Iterator[None]:
+def explaining_errors(devices: Sequence[torch.device]) -> Iterator[None]:
+    """Give the keys to change for those of torch's errors that a setting repairs."""
     try:
         yield
     except torch.OutOfMemoryError as error:
@@ -54,6 +55,14 @@ def explaining_full_device(devices: Sequence[torch.device]) -> Iterator[None]:
             "data.resident=false or trainer.precision=bf16, shrink the model, or name a freer GPU "
             "in device_ids."
         ) from error
+    except ValueError as error:
+        if not str(error).startswith("Expected more than 1 value per channel"):
+            raise
+        raise DataError(
+            "batch norm got a batch or shard of a single row, which it cannot normalise. If that "
+            "is the last batch, set data.drop_last=true (on a loader, drop_last=True). Otherwise "
+            "raise data.batch_size to two rows for each device."
+        ) from error
 
 
 def require_finite_loss(loss_sum: float, step: int, kind: str = "training") -> None:
@@ -63,7 +72,11 @@ def require_finite_loss(loss_sum: float, step: int, kind: str = "training") -> N
 
 def require_finite_weights(module: nn.Module, step: int) -> None:
     for name, weight in module.named_parameters():
+        if weight.layout != torch.strided or not weight.numel():
+            continue
+        values = torch.view_as_real(weight.detach()) if weight.is_complex() else weight.detach()
+        if not values.is_floating_point():
+            continue
         # The extremes show any NaN or infinity, with no mask the size of a table.
-        is_real = weight.is_floating_point() and weight.layout == torch.strided and weight.numel()
-        if is_real and not all(end.isfinite() for end in torch.aminmax(weight.detach())):
+        if not all(end.isfinite() for end in torch.aminmax(values)):
             raise TrainingError(f"{name} is not finite at step {step}. {_REPAIR}")

@@ -1,4 +1,4 @@
-"""This process's batches from any loader, with a position that can be saved."""
+"""This process's shards of each batch, from any loader, with a position that can be saved."""
 
 import contextlib
 import itertools
@@ -7,10 +7,14 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils.data import Dataset, DistributedSampler, IterableDataset
 
-from trainer.errors import CheckpointError, ConfigError, DataError
-from trainer.parallel.strategies import OneDevice
+from trainer.batches import Shard, Splitter
+from trainer.batches.layout import read_layout
+from trainer.batches.shards import fewest_rows
+from trainer.errors import CheckpointError, DataError
+from trainer.loop import loaders
+from trainer.parallel.data_parallel import needs_two_rows
+from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness
 from trainer.sparse.order import OrderedLoader
 
@@ -26,28 +30,24 @@ class Feed:
     in which its epoch began, and the batches already used are read and dropped.
     """
 
-    def __init__(self, loader: Iterable[Any], strategy: OneDevice) -> None:
-        is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
-        if is_dataset or hasattr(loader, "shape"):
-            raise DataError(
-                f"expected an iterable of batches, but a {type(loader).__name__} gives single "
-                "rows; wrap it in a SparseLoader or a DataLoader, or pass [batch]"
-            )
+    def __init__(self, loader: Iterable[Any], strategy: Strategy) -> None:
+        loaders.check_loader(loader)
         self.loader: Any = loader
         self.strategy = strategy
         self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
-        self.shares_itself = isinstance(loader, OrderedLoader)
-        if isinstance(loader, OrderedLoader):
-            loader.place(strategy.devices, strategy.rank, strategy.ranks)
-        sampler = getattr(loader, "sampler", None)
-        if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
-            raise ConfigError(
-                "the loader has a DistributedSampler, which repeats rows. Remove it: every rank "
-                "must yield the same whole batches, and the trainer takes each rank's rows."
-            )
+        self.is_ordered = isinstance(loader, OrderedLoader)
         self.taken = 0  # Batches, in this epoch.
-        self._batches: Iterator[Any] | None = None
+        self._batches: Iterator[list[Shard]] | None = None
         self._epoch_start: dict[str, Any] | None = None
+        self._spares_single_rows = True  # False only in a run that began without it.
+
+        task = strategy.module.task
+        task_splits = task.defines_split and len(strategy.places) > 1
+        self.splitter = Splitter(task.split_batch if task_splits else None)
+        # Our own loaders build only this process's rows, unless the task wants to choose them.
+        self._is_shared_out = self.is_ordered and not task_splits
+        self._places = list(strategy.devices) if self._is_shared_out else strategy.places
+        self._place_loader()
 
     def length(self) -> int | None:
         try:
@@ -55,10 +55,10 @@ class Feed:
         except TypeError:
             return None
 
-    def take(self, count: int) -> list[Any]:
+    def take(self, count: int) -> list[list[Shard]]:
         """The next batches. Fewer than `count` means that the epoch has ended."""
         if self._batches is None:
-            self._batches = self._begin()
+            self._batches = self._begin_epoch()
         batches = list(itertools.islice(self._batches, count))
         self.taken += len(batches)
         if len(batches) < count:
@@ -67,24 +67,62 @@ class Feed:
             self.taken, self._batches, self._epoch_start = 0, None, None
         return batches
 
-    def whole_pass(self) -> Iterator[Any]:
-        """Every batch once, for evaluation."""
+    def peek(self) -> list[Shard]:
+        """The first batch of a new run, which `take` will still give."""
+        (first,) = self.take(1)
+        assert self._batches is not None
+        self.taken, self._batches = 0, itertools.chain([first], self._batches)
+        return first
+
+    def whole_pass(self) -> Iterator[list[Shard]]:
+        """Every batch once, for evaluation. Each shard knows its rows, where they can be told."""
+        self._place_loader()
+        self._epoch_start = None
+        batches = self.loader.in_order() if self.is_ordered else self._open()
         is_empty = True
-        for batch in self.loader.in_order() if self.shares_itself else self._begin():
+        for index, batch in enumerate(batches):
             is_empty = False
-            yield batch
+            yield self._split(batch, index, count_rows=True)
         if is_empty:
             raise DataError(_NO_BATCHES)
 
-    def _begin(self) -> Iterator[Any]:
-        if self.shares_itself:
-            return iter(self.loader)
-        # Every rank shuffles from rank 0's random state, and a resumed epoch from the saved one.
-        start = self._epoch_start = self._epoch_start or self.strategy.broadcast(self._now())
+    def _place_loader(self) -> None:
+        """Done before each pass, since the loader may have served another feed meanwhile."""
+        strategy, batch_size = self.strategy, loaders.batch_size_of(self.loader)
+        fewest = 2 if needs_two_rows(strategy.module) else 1
+        if batch_size and self._spares_single_rows:
+            fewest = max(fewest, fewest_rows(batch_size, len(strategy.places)))
+        self.splitter.fewest_rows = fewest
+        if self._is_shared_out:
+            self.loader.place(strategy.devices, strategy.rank, strategy.world_size)
+            self.loader.fewest_rows = fewest
+        elif self.is_ordered:
+            self.loader.place(strategy.devices[:1])
+
+    def _split(self, batch: Any, index: int, count_rows: bool = False) -> list[Shard]:
+        if batch is None and self._is_shared_out:  # This rank has no rows.
+            return []
+        is_whole = len(self._places) == 1
+        if is_whole and not count_rows:
+            return [Shard(batch, self.strategy.device)]
+        collation = loaders.collation_of(self.loader, index)
+        collation = collation._replace(is_pair=self.strategy.module.task.takes_pairs)
+        if is_whole:
+            return [Shard(batch, self.strategy.device, read_layout(batch, collation).rows)]
+        return self.splitter.split(batch, collation, self._places)
+
+    def _begin_epoch(self) -> Iterator[list[Shard]]:
+        self._place_loader()
+        batches = iter(self.loader) if self.is_ordered else self._open()
+        return map(self._split, batches, itertools.count(self.taken))
+
+    def _open(self) -> Iterator[Any]:
+        """All ranks shuffle from rank 0's random state, and a resumed epoch from the saved one."""
+        if self._epoch_start is None:
+            self._epoch_start = self.strategy.broadcast_object(self._random_state())
         is_borrowed = self.taken > 0 or self.strategy.rank > 0
         with randomness.preserved() if is_borrowed else contextlib.nullcontext():
-            randomness.restore(start)
-            self._set_generator(start)
+            self._set_random_state(self._epoch_start)
             batches = iter(self.loader)
             if not self.taken:  # A DataLoader draws its order only when asked for a batch.
                 batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
@@ -94,20 +132,19 @@ class Feed:
                     "skipped. The resume is exact if its order comes from the global generators."
                 )
                 next(itertools.islice(batches, self.taken - 1, None), None)
-            if self.strategy.ranks > 1:
+            if self.strategy.world_size > 1:
                 batches = _with_own_generators(batches, randomness.capture())
-        return map(self.strategy.own_share, batches)
+        return batches
 
-    def _now(self) -> dict[str, Any]:
+    def _random_state(self) -> dict[str, Any]:
+        state = randomness.capture() | {"generator": None}
         generator = getattr(self.loader, "generator", None)
-        own = (
-            randomness.to_bytes(generator.get_state())
-            if isinstance(generator, torch.Generator)
-            else None
-        )
-        return {**randomness.capture(), "generator": own}
+        if isinstance(generator, torch.Generator):
+            state["generator"] = randomness.to_bytes(generator.get_state())
+        return state
 
-    def _set_generator(self, state: dict[str, Any]) -> None:
+    def _set_random_state(self, state: dict[str, Any]) -> None:
+        randomness.restore(state)
         if state["generator"] is not None:
             self.loader.generator.set_state(randomness.from_bytes(state["generator"]))
 
@@ -115,11 +152,13 @@ class Feed:
         return {
             "state": self.loader.state_dict() if self.is_stateful else None,
             "taken": self.taken,
-            "epoch_start": None if self.shares_itself else self._epoch_start or self._now(),
+            "epoch_start": None if self.is_ordered else self._epoch_start or self._random_state(),
+            "spares_single_rows": self._spares_single_rows,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self.is_stateful == (state["state"] is None):
+        was_stateful = state["state"] is not None
+        if self.is_stateful != was_stateful:
             raise CheckpointError(
                 f"the run was saved with another kind of loader than {type(self.loader).__name__}; "
                 "resume with the same one"
@@ -127,6 +166,7 @@ class Feed:
         if self.is_stateful:
             self.loader.load_state_dict(state["state"])
         self.taken, self._epoch_start = state["taken"], state["epoch_start"]
+        self._spares_single_rows = state.get("spares_single_rows", False)
 
 
 def _with_own_generators(batches: Iterator[Any], state: dict[str, Any]) -> Iterator[Any]:

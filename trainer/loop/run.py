@@ -1,153 +1,174 @@
-"""The loop: step, evaluate, save, and stop."""
+"""The loop: advance to the next evaluation, save or stop, and then do that."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 from types import MappingProxyType
-from typing import Any
 
 from trainer import events
-from trainer.errors import ConfigError, Interrupted, suggest
+from trainer.batches import Shard
+from trainer.errors import Interrupted
+from trainer.loop.callbacks import Callbacks
 from trainer.loop.evaluation import evaluate
 from trainer.loop.faults import Signals, require_finite_loss
 from trainer.loop.feed import Feed
-from trainer.loop.progress import Progress
+from trainer.loop.monitor import Monitor
+from trainer.loop.progress import Progress, Score
 from trainer.loop.settings import Settings
-from trainer.loop.snapshots import Snapshots
+from trainer.loop.state import Saver
+from trainer.loop.step import Optimization, Stepper
 from trainer.loop.tally import Tally
-from trainer.loop.updater import Updater
-from trainer.parallel.strategies import OneDevice
+from trainer.parallel.strategies import Strategy
 
 CHECK_EVERY = 50  # Steps between looks at the loss. Each look makes the host wait for a GPU.
 _ASKED = 1  # A callback's wish to stop. Signals have higher numbers, and so win.
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(kw_only=True)
 class Run:
     """One call of `Trainer.fit`."""
 
     settings: Settings
-    strategy: OneDevice
-    feed: Feed
-    val: Iterable[Any] | None
-    updater: Updater
-    snapshots: Snapshots
+    strategy: Strategy
+    train: Feed
+    val: Feed | None
+    optimization: Optimization
+    stepper: Stepper
+    saver: Saver
     progress: Progress
-    callbacks: Sequence[events.Callback]
+    callbacks: Callbacks
     folder: Path | None
 
     def __post_init__(self) -> None:
         self.tally = Tally(self.strategy, self.progress.train_sums)
-        self.asked_to_stop = False
+        self.signals = Signals()
+        self.stop_request = 0  # What all ranks have agreed on: `_ASKED`, or a signal's number.
 
     def execute(self) -> dict[str, float]:
         """Train to the end. Returns the validation metrics of the best weights, and loads those."""
         progress, devices = self.progress, tuple(self.strategy.devices)
-        total_steps = self.settings.total_steps(self.feed.length())
+        total_steps = self.settings.total_steps(self.train.length())
         start = events.RunStart(devices, progress.step, total_steps, self._history(), self.folder)
-        for callback in self.callbacks:
-            callback.on_run_start(start)
+        self.callbacks.notify("on_run_start", start)
         metrics: dict[str, float] = {}
         reason, best_step = "error", None
         try:
-            with Signals() as signals:
-                ending = self._train(signals)
+            with self.signals, self.optimization.mode.training():
+                ending = self._train()
             if progress.scores:
-                best_step, metrics = self.snapshots.restore_best()
+                best_step, metrics = self.saver.restore_best()
             reason = ending
         except (Interrupted, KeyboardInterrupt):
             reason = "signal"
             raise
         finally:
-            for callback in self.callbacks:
-                callback.on_run_end(
-                    events.RunEnd(progress.step, reason, best_step, self._history())
-                )
+            end = events.RunEnd(progress.step, reason, best_step, self._history())
+            self.callbacks.notify("on_run_end", end)
         return metrics
 
-    def _train(self, signals: Signals) -> str:
+    def _train(self) -> str:
+        """Returns the reason for stopping."""
         settings, progress = self.settings, self.progress
-        every, save_every = settings.eval_every, settings.checkpoint_every
-        reason = progress.limit_reached(settings)
+        reason = self._reason_to_stop()
         while reason is None:
-            batches = self.feed.take(settings.accumulate)
-            if batches:
-                self._step(batches)
-            if epoch_ended := len(batches) < settings.accumulate:
-                progress.epoch += 1
+            began_at = progress.step
+            epoch_ended = self._advance(until=settings.next_pause(began_at))
 
-            is_due = bool(batches) and progress.step % every == 0 if every else epoch_ended
-            is_best = is_due and self._evaluate(is_regular=True)
-            stop = self.strategy.highest(signals.received or _ASKED * self.asked_to_stop)
-            reason = progress.limit_reached(settings) or ("callback" if stop == _ASKED else None)
-            if reason and not is_due:
-                is_best = self._evaluate(is_regular=False)
+            has_stepped = progress.step > began_at
+            save_is_due = has_stepped and settings.saves_at(progress.step)
+            if settings.eval_every is None:
+                evaluation_is_due = epoch_ended
+            else:
+                evaluation_is_due = has_stepped and settings.evaluates_at(progress.step)
 
-            is_timed = save_every and batches and progress.step % save_every == 0
-            if is_due or is_timed or reason or stop:
-                self._check_loss()
-                self.snapshots.save(progress, is_best)
-            if stop > _ASKED:
-                raise Interrupted(stop)
+            if evaluation_is_due or save_is_due or self.stop_request or self._reason_to_stop():
+                with self.optimization.mode.evaluating():
+                    reason = self._evaluate_and_save(evaluation_is_due)
+            if self.stop_request > _ASKED:
+                raise Interrupted(self.stop_request)
         return reason
 
-    def _step(self, batches: list[Any]) -> None:
-        progress = self.progress
-        lr = self.updater.optimizer.param_groups[0]["lr"]
-        loss_sum, count = self.updater.step(batches, self.tally)
+    def _advance(self, until: int | None) -> bool:
+        """Step up to step `until`, a request to stop, or the epoch's end. True if the last."""
+        accumulate = self.settings.accumulate
+        while self.progress.step != until and not self.stop_request:
+            batches = self.train.take(accumulate)
+            if batches:
+                self._step(batches)
+                self._agree_on_stopping()
+            if len(batches) < accumulate:
+                self.progress.epoch += 1
+                return True
+        return False
+
+    def _step(self, batches: list[list[Shard]]) -> None:
+        progress, lr = self.progress, self.optimization.lr
+        loss_sum, count = self.stepper.step(batches, self.tally)
         progress.step += 1
         if progress.step % CHECK_EVERY == 0:
             self._check_loss()
-        if self.callbacks:
-            event = events.Step(progress.step, progress.epoch, lr, loss_sum, count)
-            for callback in self.callbacks:
-                self.asked_to_stop |= callback.on_step(event) is True
+        event = events.Step(progress.step, progress.epoch, lr, loss_sum, count)
+        self.callbacks.notify("on_step", event)
 
-    def _check_loss(self) -> None:
-        self.tally.settle()
-        require_finite_loss(self.tally.sums.get("loss", 0.0), self.progress.step)
+    def _evaluate_and_save(self, evaluation_is_due: bool) -> str | None:
+        """Returns the reason for stopping, if there is one."""
+        self._check_loss()
+        is_best = False
+        if evaluation_is_due:
+            is_best = self._evaluate(is_regular=True)
+            self._agree_on_stopping()
+        reason = self._reason_to_stop()
+        if reason and not evaluation_is_due:  # The final weights get their chance too.
+            is_best = self._evaluate(is_regular=False)
+        self.saver.save(is_best)
+        return reason
 
     def _evaluate(self, is_regular: bool) -> bool:
         """Add a row to the history, unless this step has one. True for new best weights."""
         progress = self.progress
-        if progress.evaluated_step == progress.step:
-            if is_regular and progress.scores and not progress.scores[-1][1]:
-                self._count(progress.scores.pop()[0], True)  # A continued run's closing one.
+        if progress.is_evaluated:
+            if is_regular and progress.scores and not progress.scores[-1].is_regular:
+                # The run was continued, and what closed it falls on a regular evaluation.
+                progress.scores[-1] = Score(progress.scores[-1].value, is_regular=True)
+                self._tell_scheduler()
             return False
-        self._check_loss()
+
         row: dict[str, float] = {"step": progress.step, "epoch": progress.epoch}
-        row["lr"] = float(self.updater.optimizer.param_groups[0]["lr"])
+        row["lr"] = float(self.optimization.lr)
         row |= {f"train_{name}": mean for name, mean in self.tally.take_means().items()}
         metrics: dict[str, float] = {}
         is_best = True  # With nothing to judge by, the latest weights are the best.
         if self.val is not None:
-            metrics, higher_is_better = evaluate(self.strategy, self.val)
+            results = evaluate(self.val)
+            metrics = results.metrics
             require_finite_loss(metrics["loss"], progress.step, "validation")
             row |= {f"val_{name}": value for name, value in metrics.items()}
-            is_best = self._count(self._score(metrics, higher_is_better), is_regular)
+            is_best = progress.record(Monitor.choose(self.settings, results), metrics, is_regular)
+            if is_regular:
+                self._tell_scheduler()
         progress.history.append(row)
+
         views = MappingProxyType(metrics), MappingProxyType(row)
         event = events.Evaluation(progress.step, progress.epoch, *views, is_best)
-        for callback in self.callbacks:
-            self.asked_to_stop |= callback.on_evaluation(event) is True
+        self.callbacks.notify("on_evaluation", event)
         return is_best
 
-    def _score(self, metrics: dict[str, float], higher_is_better: dict[str, Any]) -> float:
-        """The monitored metric, signed so that lower is better."""
-        name, direction = self.settings.monitor.removeprefix("val_"), self.settings.direction
-        if name not in metrics:
-            raise ConfigError(f"trainer.monitor={name} is not a metric. {suggest(name, metrics)}")
-        if direction is None and higher_is_better.get(name) is None:
-            raise ConfigError(f"trainer.monitor={name} needs trainer.direction: min or max")
-        direction = direction or ("max" if higher_is_better[name] else "min")
-        if (monitor := f"{direction} {name}") != self.progress.monitor:
-            self.progress.monitor, self.progress.scores = monitor, []  # Old scores do not compare.
-        return -metrics[name] if direction == "max" else metrics[name]
+    def _tell_scheduler(self) -> None:
+        assert self.progress.monitor is not None
+        self.optimization.schedule.follow(self.progress.monitor, self.progress.scores[-1].value)
 
-    def _count(self, score: float, is_regular: bool) -> bool:
-        if is_regular and self.updater.follows_metric:
-            self.updater.follow(score, str(self.progress.monitor).split()[0])
-        return self.progress.record(score, is_regular)
+    def _agree_on_stopping(self) -> None:
+        own = self.signals.received or (_ASKED if self.callbacks.asked_to_stop else 0)
+        self.stop_request = self.strategy.all_reduce_max(own)
+
+    def _reason_to_stop(self) -> str | None:
+        """A signal is none: it interrupts a run that is not finished."""
+        if limit := self.progress.limit_reached(self.settings):
+            return limit
+        return "callback" if self.stop_request == _ASKED else None
+
+    def _check_loss(self) -> None:
+        self.tally.settle()
+        require_finite_loss(self.tally.sums.get("loss", 0.0), self.progress.step)
 
     def _history(self) -> tuple[events.Metrics, ...]:
         return tuple(map(MappingProxyType, self.progress.history))

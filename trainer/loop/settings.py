@@ -45,5 +45,21 @@ class Settings:
 
     def total_steps(self, batches: int | None) -> int | None:
         """The most steps that a run can take, if that is known."""
-        by_epochs = self.epochs and batches and self.epochs * math.ceil(batches / self.accumulate)
-        return min(filter(None, (by_epochs, self.max_steps)), default=None)
+        limits = [self.max_steps] if self.max_steps else []
+        if self.epochs and batches:
+            limits.append(self.epochs * math.ceil(batches / self.accumulate))
+        return min(limits, default=None)
+
+    def evaluates_at(self, step: int) -> bool:
+        return self.eval_every is not None and step % self.eval_every == 0
+
+    def saves_at(self, step: int) -> bool:
+        return self.checkpoint_every is not None and step % self.checkpoint_every == 0
+
+    def next_pause(self, step: int) -> int | None:
+        """The first step after `step` at which to evaluate, save or stop, epochs' ends apart."""
+        pauses = [self.max_steps] if self.max_steps else []
+        for every in (self.eval_every, self.checkpoint_every):
+            if every is not None:
+                pauses.append((step // every + 1) * every)
+        return min(pauses, default=None)

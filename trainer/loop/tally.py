@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.parallel.strategies import OneDevice
+from trainer.parallel.strategies import Strategy
 
 _COUNT = "/count"
 
 
 class Tally:
-    def __init__(self, strategy: OneDevice, sums: dict[str, float]) -> None:
+    def __init__(self, strategy: Strategy, sums: dict[str, float]) -> None:
         self.strategy, self.sums = strategy, sums
         self._pending: dict[str, list[Tensor | float]] = {}
 
@@ -33,7 +33,7 @@ class Tally:
             numbers = [value for value in values if not isinstance(value, Tensor)]
             own[name] = sum(numbers + (torch.stack(tensors).tolist() if tensors else []))
         self._pending.clear()
-        for sums in self.strategy.collect(own):
+        for sums in self.strategy.all_gather_object(own):
             for name, value in sums.items():
                 self.sums[name] = self.sums.get(name, 0) + value
 

@@ -1,8 +1,7 @@
 """The public face of the loop: place, check, wrap, and only then make the optimizer."""
 
 import contextlib
-import dataclasses
-import inspect
+import functools
 import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -12,40 +11,33 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.errors import ConfigError, PlacementError, suggest
+from trainer.batches import concatenate, count_rows
+from trainer.errors import ConfigError, PlacementError
 from trainer.events import Callback
-from trainer.loop import evaluation
-from trainer.loop.faults import explaining_full_device
+from trainer.loop import checks, evaluation
+from trainer.loop.callbacks import Callbacks
+from trainer.loop.faults import explaining_errors
 from trainer.loop.feed import Feed
+from trainer.loop.monitor import check_monitor
 from trainer.loop.progress import Progress
 from trainer.loop.run import Run
 from trainer.loop.settings import PRECISIONS, Settings
-from trainer.loop.snapshots import Snapshots
-from trainer.loop.updater import Groups, Updater, group_parameters
+from trainer.loop.state import Saver, Snapshot
+from trainer.loop.state.parts import Fingerprints, RandomState, weights_of
+from trainer.loop.state.store import Store
+from trainer.loop.step import Optimization, Stepper
+from trainer.loop.step.groups import Groups
+from trainer.loop.step.schedule import Schedule
 from trainer.optim import Adagrad
-from trainer.parallel.data_parallel import concatenate
-from trainer.parallel.distributed import Processes, rank_device
-from trainer.parallel.strategies import OneDevice, Threads, Work
-from trainer.placement import (
-    device_guard,
-    device_of,
-    place,
-    randomness,
-    require_on,
-    resolve_device_ids,
-)
+from trainer.parallel import lazy_modules
+from trainer.parallel.module import ModelWithTask
+from trainer.parallel.strategies import strategy_named
+from trainer.placement import device_guard, device_of, place, randomness, require_on
 from trainer.placement.devices import CPU
 from trainer.tasks import Task
 
 log = logging.getLogger("trainer")
 PathLike = str | os.PathLike[str]
-
-
-def choose_devices(device_ids: Sequence[int] | None, strategy: str) -> list[torch.device]:
-    """The devices of this process."""
-    if strategy not in ("dp", "ddp"):
-        raise ConfigError(f"strategy is {strategy!r}; give dp or ddp")
-    return [rank_device(device_ids)] if strategy == "ddp" else resolve_device_ids(device_ids)
 
 
 class Trainer:
@@ -72,36 +64,29 @@ class Trainer:
         strategy: str = "dp",
         **settings: Any,
     ) -> None:
-        known = [field.name for field in dataclasses.fields(Settings)]
-        for name in settings.keys() - known:
-            raise ConfigError(f"Trainer has no setting {name}. {suggest(name, known)}")
+        checks.check_setting_names(settings)
         self.settings = Settings(**settings)
         self.model, self.task, self.callbacks = model, task, list(callbacks)
-        _check_parts(model, task, optimizer, self.callbacks)
+        checks.check_parts(model, task, optimizer, self.callbacks)
         self.folder = None if folder is None else Path(folder)
         self._make_optimizer, self._make_scheduler = optimizer, scheduler
         self._groups, self._extra = param_groups, extra or {}
         self.optimizer: torch.optim.Optimizer | None = None  # Made by `fit`.
         self.progress = Progress()
 
-        self.devices = choose_devices(device_ids, strategy)
-        if not task.splittable and (len(self.devices) > 1 or strategy == "ddp"):
+        kind = strategy_named(strategy)
+        self.devices = kind.choose_devices(device_ids)
+        if not task.splittable and (len(self.devices) > 1 or kind.is_distributed):
             raise PlacementError(
                 f"{type(task).__name__} is not splittable: its rows depend on each other, so it "
                 "cannot be shared among devices. Give device_ids one id, with strategy=dp."
             )
-        work = Work(model, task, PRECISIONS[self.settings.precision], self.devices[0].type)
+        home = self.devices[0]
+        module = ModelWithTask(model, task, PRECISIONS[self.settings.precision], home.type)
         with self._on_device():
-            place(work, self.devices[0])
-            if self.settings.compile and len(self.devices) > 1:
-                # Compiled code is bound to the original's tensors, so replicas could not use it.
-                log.warning(
-                    "Going on uncompiled: on several devices, compiling needs strategy=ddp."
-                )
-            elif self.settings.compile:
-                work.__dict__["compiled"] = torch.compile(model)
-            kind = Processes if strategy == "ddp" else Threads if self.devices[1:] else OneDevice
-            self.strategy = kind(work, self.devices)
+            self.strategy = kind(place(module, home), self.devices)
+            if self.settings.compile:
+                self.strategy.compile()
 
     @property
     def device(self) -> torch.device:
@@ -115,70 +100,98 @@ class Trainer:
 
         `resume` is a checkpoint, a run's folder, or "auto" for `folder` if it has a checkpoint.
         """
-        strategy = self.strategy
         with self._checked():
             if not self.model.training:  # Otherwise, parts that were put in eval mode stay so.
                 self.model.train()
             self.task.train()
-            if strategy.rank:  # Ranks that were seeded alike must not share their dropout.
-                randomness.seed_all((torch.initial_seed() + strategy.rank) % 2**63, self.devices)
-            feed = Feed(train, strategy)
-            self.optimizer = self._make_optimizer(group_parameters(strategy.work, self._groups))
-            scheduler = self._schedule(self.optimizer, feed)
-            updater = Updater(strategy, self.settings, self.optimizer, scheduler)
-            if updater.follows_metric and val is None:
-                raise ConfigError("a plateau scheduler needs validation data; give some")
-            snapshots = Snapshots(strategy, updater, feed, val, self.folder, self._extra)
-            self.progress = snapshots.start(None if resume is None else os.fspath(resume))
-            callbacks = self.callbacks if strategy.rank == 0 else []
-            parts = strategy, feed, val, updater, snapshots, self.progress, callbacks, self.folder
-            return Run(self.settings, *parts).execute()
+            if rank := self.strategy.rank:  # Ranks seeded alike must not share their dropout.
+                randomness.seed_all((torch.initial_seed() + rank) % 2**63, self.devices)
+            run = self._prepare(train, val, None if resume is None else os.fspath(resume))
+            return run.execute()
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
         """`loss`, `rows`, and the task's metrics."""
         with self._checked():
-            return evaluation.evaluate(self.strategy, loader)[0]
+            return evaluation.evaluate(Feed(loader, self.strategy)).metrics
 
     def predict(self, loader: Iterable[Any]) -> Any:
         """The task's scores for every row, in order, on the CPU."""
-        return concatenate(list(self.predict_batches(loader)), CPU)
+        outputs = list(self.predict_batches(loader))
+        return concatenate(outputs, CPU, rows=[count_rows(output) for output in outputs])
 
     def predict_batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """As `predict`, a batch at a time. Gradients are off until the iterator is finished."""
         with self._checked():
-            yield from evaluation.predict(self.strategy, loader)
+            yield from evaluation.predict(Feed(loader, self.strategy))
 
-    def _schedule(self, optimizer: torch.optim.Optimizer, feed: Feed) -> Any:
-        if (make := self._make_scheduler) is None:
-            return None
-        wanted = inspect.signature(make).parameters.get("total_steps")
-        if wanted is None or wanted.default not in (None, wanted.empty):
-            return make(optimizer)
-        if (total_steps := self.settings.total_steps(feed.length())) is None:
-            raise ConfigError("the scheduler needs the run's length; set trainer.max_steps")
-        return make(optimizer, total_steps=total_steps)
+    def _prepare(self, train: Iterable[Any], val: Iterable[Any] | None, resume: str | None) -> Run:
+        """Make the run's parts, and restore them if it is resumed."""
+        settings, strategy, module = self.settings, self.strategy, self.strategy.module
+        train_feed = Feed(train, strategy)
+        val_feed = None if val is None else Feed(val, strategy)
+        store = Store(strategy, self.folder, resume)
+        saved = store.read_resumed()
+
+        # The weights come before the optimizer, because lazy modules have no shapes until then.
+        fingerprints = Fingerprints(training=train, validation=val)
+        weights = Snapshot(**weights_of(self.model, self.task))
+        if saved is not None:
+            Snapshot(fingerprints=fingerprints, **weights.parts).restore(saved)
+            require_on(module, strategy.device)
+        elif lazy_modules.uninitialized(module):
+            strategy.initialize(train_feed.peek())
+
+        optimization = self._make_optimization(train_feed)
+        if optimization.schedule.follows_metric and val is None:
+            raise ConfigError("a plateau scheduler needs validation data; give some")
+        check_monitor(settings, val_feed)
+        stepper = Stepper(strategy, settings, optimization)
+        callbacks = Callbacks(self.callbacks, strategy)
+        self.optimizer, self.progress = optimization.optimizer, Progress()
+
+        training = Snapshot(
+            fingerprints=fingerprints,
+            freezing=stepper.freezing,
+            optimization=optimization,
+            optimizer_mode=optimization.mode,
+            scaler=stepper.gradients,
+            loader=train_feed,
+            progress=self.progress,
+            callbacks=callbacks,
+            random=RandomState(strategy),
+        )
+        if saved is not None:
+            training.restore(saved)
+            if self.progress.scores and not store.adopt_best():
+                log.warning(
+                    "The run's best.pt is not there, so the search for the best starts again."
+                )
+                self.progress.scores.clear()
+
+        return Run(
+            settings=settings,
+            strategy=strategy,
+            train=train_feed,
+            val=val_feed,
+            optimization=optimization,
+            stepper=stepper,
+            saver=Saver(store, module, self.progress, weights, training, self._extra),
+            progress=self.progress,
+            callbacks=callbacks,
+            folder=self.folder,
+        )
+
+    def _make_optimization(self, train: Feed) -> Optimization:
+        total_steps = self.settings.total_steps(train.length())
+        make_schedule = functools.partial(Schedule, self._make_scheduler, total_steps=total_steps)
+        parameters = self.strategy.module.parameters_by_name()
+        return Optimization(parameters, self._make_optimizer, make_schedule, self._groups)
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        with device_guard(self.devices[0]), explaining_full_device(self.devices):
+        with device_guard(self.devices[0]), explaining_errors(self.devices):
             yield
 
     def _checked(self) -> contextlib.AbstractContextManager[None]:
-        require_on(self.strategy.work, self.devices[0])
+        require_on(self.strategy.module, self.devices[0])
         return self._on_device()
-
-
-def _check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> None:
-    if not isinstance(model, nn.Module):
-        raise ConfigError(f"the model is a {type(model).__name__}; give an nn.Module")
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        raise ConfigError("the model is wrapped already; give model.module, and set device_ids")
-    if not isinstance(task, Task):
-        raise ConfigError(f"the task is {task!r}; give an instance of a trainer.Task subclass")
-    if not callable(optimizer):
-        raise ConfigError(
-            f"the optimizer is a {type(optimizer).__name__}, but it has to be made after the model "
-            "is placed. Give a factory, such as lambda params: trainer.optim.Adam(params, lr=0.01)."
-        )
-    for callback in (each for each in callbacks if not isinstance(each, Callback)):
-        raise ConfigError(f"callbacks holds {callback!r}; give instances of trainer.Callback")

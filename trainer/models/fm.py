@@ -7,7 +7,7 @@ from trainer.errors import require_whole_number
 from trainer.models.mlp import Linear
 from trainer.placement import DeviceMixin
 from trainer.sparse import SparseLinear
-from trainer.sparse.product import product
+from trainer.tables import product
 
 
 class FactorizationMachine(DeviceMixin):

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from trainer.optim.lazy import LazyOptimizer
-from trainer.sparse.product import sum_repeats
-from trainer.sparse.tensors import coalesced
+from trainer.layouts import coalesced
+from trainer.optim.base import LazyOptimizer
+from trainer.tables import sum_repeats
 
 log = logging.getLogger("trainer")
 

@@ -7,9 +7,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
+from torch.nn.utils.rnn import PackedSequence
 
-from trainer.errors import DataError
+from trainer import tree
+from trainer.batches import Shards, concatenate, count_rows
+from trainer.batches.shards import cut, even_sizes, given_sizes, require_equal_rows
+from trainer.notices import Notices
+from trainer.parallel import lazy_modules
 from trainer.parallel.replicas import replicate
 from trainer.placement import (
     DeviceLike,
@@ -19,9 +24,10 @@ from trainer.placement import (
     place,
     require_on,
     resolve_device_ids,
-    tensors_in,
+    to_device,
 )
-from trainer.sparse.shards import shard_sizes, take_shard, take_whole
+
+Call = tuple[tuple[Any, ...], dict[str, Any]]  # Positional and keyword arguments.
 
 
 def _every_gpu_unless(device_ids: Sequence[int] | None) -> list[torch.device]:
@@ -56,6 +62,8 @@ class DataParallel(nn.DataParallel):
         self.device_ids = [device.index for device in self.devices if device.type == "cuda"]
         output = self.devices[0] if output_device is None else concrete(output_device)
         self.output_device = output.index if output.type == "cuda" else -1
+        self._awaits_dry_run = len(self.devices) > 1
+        self._notices = Notices()
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         target = "cpu" if self.output_device == -1 else self.output_device
@@ -63,46 +71,100 @@ class DataParallel(nn.DataParallel):
 
     def run_shards(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Each shard's output, on its own device. A device with no rows sits the call out."""
-        home, batch = self.devices[0], (args, kwargs)
-        require_on(self.module, home)
-        if len(self.devices) == 1:
-            shards = {home: take_whole(batch, home)}
-        else:
-            sizes = shard_sizes(batch, len(self.devices), self.dim) or [0]
-            busy = [part for part, size in enumerate(sizes) if size] or [0]
-            shards = {
-                self.devices[part]: take_shard(batch, sizes, part, self.devices[part], self.dim)
-                for part in busy
-            }
-        calls = {
-            device: functools.partial(self._module_on(device), *args, **kwargs)
-            for device, (args, kwargs) in shards.items()
-        }
-        return _run_together(calls, home)
+        return self.run_calls(self._scatter((args, kwargs)))
 
-    def _module_on(self, device: torch.device) -> Any:
+    def run_calls(self, calls: Mapping[torch.device, Call]) -> list[Any]:
+        """Call a replica on each of these devices at once, with arguments that are there."""
         home = self.devices[0]
-        if device == home:
-            return self.module
+        require_on(self.module, home)
+        others = [device for device in calls if device != home]
+        if self._awaits_dry_run:
+            self._dry_run(next(iter(calls.values())))
+        modules = {home: self.module} | dict(zip(others, self._replicas(others), strict=True))
+        bound = {
+            device: functools.partial(modules[device], *args, **kwargs)
+            for device, (args, kwargs) in calls.items()
+        }
+        return _run_together(bound, home)
+
+    def _scatter(self, call: Call) -> dict[torch.device, Call]:
+        """As in torch, every tensor is split, and anything else goes to each device whole."""
+        sizes = given_sizes(call, len(self.devices), self.dim)
+        if len(self.devices) == 1:
+            return {self.devices[0]: _move(call, self.devices[0])}
+        require_equal_rows(call, self.dim)
+        rows = count_rows(call, self.dim) or 0
+        self._notice_texts(call, rows)
+        fewest = 2 if needs_two_rows(self.module) else 1
+        sizes = sizes or even_sizes(rows, len(self.devices), fewest)
+        busy = [part for part, size in enumerate(sizes) if size] or [0]
+        return {
+            self.devices[part]: _move(cut(call, sizes, part, self.dim), self.devices[part])
+            for part in busy
+        }
+
+    def _notice_texts(self, call: Call, rows: int) -> None:
+        def is_a_text_for_each_row(node: Any) -> bool:
+            is_as_long = type(node) in (list, tuple) and len(node) == rows > 1
+            return is_as_long and all(isinstance(item, str) for item in node)
+
+        found = tree.leaves(call, lambda n: isinstance(n, Shards) or is_a_text_for_each_row(n))
+        if any(map(is_a_text_for_each_row, found)):
+            self._notices.warn(
+                "A list of texts is as long as the batch, but each replica gets all of it. If it "
+                "has a text for each row, pass Shards([texts[:half], texts[half:]])."
+            )
+
+    def _dry_run(self, call: Call) -> None:
+        home = self.devices[0]
+        if lazy_modules.has_lazy_modules(self.module):  # It may have been called meanwhile.
+            args, kwargs = _move(call, home)
+            with device_guard(home):
+                lazy_modules.dry_run(self.module, home, lambda: self.module(*args, **kwargs))
+        self._awaits_dry_run = False
+
+    def _replicas(self, devices: list[torch.device]) -> Sequence[Any]:
+        if not devices:
+            return []
+        lazy_modules.require_initialized(self.module)
         if any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules()):
-            return self.replicate(self.module, [home.index, device.index])[1]
-        return replicate(self.module, device)
+            ids = [device.index for device in (self.devices[0], *devices)]
+            return self.replicate(self.module, ids)[1:]
+        return replicate(self.module, devices)
+
+
+def needs_two_rows(module: nn.Module) -> bool:
+    """Whether it normalises over rows alone. The batch norm of images has pixels to go by."""
+    return any(isinstance(part, nn.BatchNorm1d | nn.LazyBatchNorm1d) for part in module.modules())
+
+
+def _move(call: Call, device: torch.device) -> Call:
+    def move(leaf: Any) -> Any:
+        return to_device(leaf[0] if isinstance(leaf, Shards) else leaf, device)
+
+    return map_tensors(move, call, (Shards, PackedSequence))
 
 
 def _run_together(calls: Mapping[torch.device, Callable[[], Any]], home: torch.device) -> list[Any]:
-    """Run each call in a thread that has the caller's modes and its own current device.
+    """Run the first device's call here, and each other in a thread with the caller's modes.
 
     torch's `parallel_apply` would turn bfloat16 autocast into float16, and bury error messages.
     """
-    if len(calls) == 1:
-        [(device, call)] = calls.items()
-        with device_guard(device):
-            return [call()]
+    if list(calls) == [home]:
+        with device_guard(home):
+            return [calls[home]()]
     inference, grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     lowered = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
     streams = {device: torch.cuda.current_stream(device) for device in (home, *calls)}
 
     def run(device: torch.device) -> Any:
+        try:
+            return calls[device]()
+        except Exception as error:
+            error.add_note(f"Raised in the replica on {device}.")
+            raise
+
+    def run_in_thread(device: torch.device) -> Any:
         # Set, not guarded: the thread ends here, and must never fall back on GPU 0.
         torch.cuda.set_device(device)
         with (
@@ -112,33 +174,18 @@ def _run_together(calls: Mapping[torch.device, Callable[[], Any]], home: torch.d
             torch.set_grad_enabled(grad),
             torch.autocast("cuda", lowered) if lowered else contextlib.nullcontext(),
         ):
-            try:
-                return calls[device]()
-            except Exception as error:
-                error.add_note(f"Raised in the replica on {device}.")
-                raise
+            return run(device)
 
+    outputs = {}
     with contextlib.ExitStack() as stack:
         # A pool each, so that no two replicas can end up taking turns in one thread.
-        futures = [stack.enter_context(ThreadPoolExecutor(1)).submit(run, each) for each in calls]
-    return [future.result() for future in futures]
-
-
-def concatenate(outputs: Sequence[Any], device: torch.device, dim: int = 0) -> Any:
-    """Join like-shaped nests of tensors along `dim`. Scalars become a vector, as in torch."""
-    frames = [map_tensors(lambda _: None, output) for output in outputs]
-    if any(frame != frames[0] for frame in frames[1:]):
-        raise DataError(
-            f"the shards' outputs differ in more than their tensors, as in {frames[0]!r} and "
-            f"{frames[-1]!r}; return as tensors whatever depends on the rows"
-        )
-    groups = zip(*(tensors_in(output) for output in outputs), strict=True)
-    return map_tensors(lambda _: _join([t.to(device) for t in next(groups)], dim), outputs[0])
-
-
-def _join(parts: list[Tensor], dim: int) -> Tensor:
-    if len(parts) == 1:
-        return parts[0]
-    if (layout := parts[0].layout) not in (torch.strided, torch.sparse_coo):
-        return torch.cat([part.to_sparse_coo() for part in parts], dim).to_sparse(layout=layout)
-    return torch.cat(parts, dim) if parts[0].dim() else torch.stack(parts)
+        futures = {
+            device: stack.enter_context(ThreadPoolExecutor(1)).submit(run_in_thread, device)
+            for device in calls
+            if device != home
+        }
+        if home in calls:  # In the thread that made the replicas: see `replicas._Fork`.
+            with device_guard(home):
+                outputs[home] = run(home)
+    outputs |= {device: future.result() for device, future in futures.items()}
+    return [outputs[device] for device in calls]

@@ -1,19 +1,44 @@
-"""Copying a module to another GPU for one call, leaving its big tables behind.
+"""Copying a module to other GPUs for one call, leaving its big tables behind.
 
 It follows torch's `replicate`, and uses the same private dicts and hook.
 """
 
-import copy
 import functools
-from collections.abc import Callable, Iterator
+import operator
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import comm
 
-from trainer.sparse import SparseLinear
-from trainer.sparse.product import take_rows
+from trainer.tables import leave_table_behind, reads_by_rows
+
+
+class _Fork(torch.autograd.Function):
+    """An alias of each tensor for each replica, whose gradients are summed in replica order.
+
+    Left to autograd, they would be added as each GPU's thread delivered them, and the bits would
+    vary from run to run. The first device's own terms come before this sum: its thread runs
+    newer nodes first, and this node is older than all of that device's forward pass.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, replicas: int, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.count = len(tensors)
+        ctx.set_materialize_grads(False)
+        return tuple(tensor.detach() for _ in range(replicas) for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *(_sum(grads[first :: ctx.count]) for first in range(ctx.count))
+
+
+def _sum(grads: Sequence[Tensor | None]) -> Tensor | None:
+    given = [grad for grad in grads if grad is not None]
+    given.sort(key=lambda grad: grad.is_sparse)  # torch adds sparse to dense, but not the reverse.
+    return functools.reduce(operator.add, given) if given else None
 
 
 class _Copy(torch.autograd.Function):
@@ -23,85 +48,77 @@ class _Copy(torch.autograd.Function):
     def forward(ctx: Any, device: torch.device, *tensors: Tensor) -> tuple[Tensor, ...]:
         ctx.home = tensors[0].device
         ctx.set_materialize_grads(False)
-        return tuple(comm.broadcast_coalesced(tensors, [ctx.home.index, device.index])[1])
+        resolved = [tensor.resolve_conj() for tensor in tensors]
+        copies = comm.broadcast_coalesced(resolved, [ctx.home.index, device.index])[1]
+        # A complex tensor arrives as pairs of reals, at an offset that may not suit its dtype.
+        return tuple(
+            torch.view_as_complex(copy.clone()) if tensor.is_complex() else copy
+            for tensor, copy in zip(tensors, copies, strict=True)
+        )
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *(None if grad is None else grad.to(ctx.home) for grad in grads)
 
 
-def _copy_all(tensors: list[Tensor], device: torch.device) -> dict[Tensor, Tensor]:
+def _copy_all(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
     copies = {tensor: tensor.to(device) for tensor in tensors if tensor.layout != torch.strided}
     for learns in (True, False):  # Apart, or the frozen ones would come to require gradients.
         dense = [t for t in tensors if t.layout == torch.strided and t.requires_grad == learns]
         if dense:
             copies.update(zip(dense, _Copy.apply(device, *dense), strict=True))
-    return copies
+    return [copies[tensor] for tensor in tensors]
 
 
-class _WeightOnDemand(dict[str, Any]):
-    """A table's parameters in a replica. Code that asks for the whole weight still gets it."""
-
-    fetch: Callable[[], Tensor]
-
-    def __getitem__(self, name: str) -> Any:
-        if name == "weight" and super().__getitem__(name) is None:
-            self[name] = self.fetch()
-        return super().__getitem__(name)
-
-    def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
-        return ((name, self[name]) for name in self)
-
-    def values(self) -> Iterator[Any]:  # type: ignore[override]
-        return (self[name] for name in self)
-
-
-def _reads_by_rows(module: nn.Module) -> bool:
-    if module._parameters.get("weight") is None:
-        return False
-    if type(module) in (nn.Embedding, nn.EmbeddingBag):
-        return bool(module.sparse) and module.max_norm is None and module.padding_idx is None
-    return isinstance(module, SparseLinear)
-
-
-def _embed(module: Any, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    rows, ranks = input.unique(return_inverse=True)
-    narrow = copy.copy(module)
-    narrow._parameters, narrow.sparse = {"weight": take_rows(module.weight, rows.long())}, False
-    return narrow.forward(ranks.to(input.dtype), *args, **kwargs)
-
-
-def _leave_table(original: Any, replica: Any, device: torch.device) -> None:
-    table, grad_mode = original.weight, torch.is_grad_enabled()
-
-    def fetch() -> Tensor:
-        with torch.set_grad_enabled(grad_mode):
-            return _copy_all([table], device)[table]
-
-    replica._parameters = _WeightOnDemand(replica._parameters)
-    replica._parameters.fetch = fetch
-    if isinstance(original, SparseLinear):
-        replica.remote_weight = lambda: table
-    else:
-        replica.forward = functools.partial(_embed, original)
-
-
-def replicate(module: nn.Module, device: torch.device) -> nn.Module:
-    """A replica on `device` whose gradients flow back to `module`."""
+def replicate(module: nn.Module, devices: Sequence[torch.device]) -> list[nn.Module]:
+    """A replica on each of `devices`, whose gradients flow back to `module`."""
     parts = list(module.modules())
-    tables = {part for part in parts if _reads_by_rows(part)}
-    wanted = {
-        tensor: None
-        for part in parts
-        for name, tensor in (*dict.items(part._parameters), *dict.items(part._buffers))
-        if tensor is not None and not (part in tables and name == "weight")
+    slots = [(part, name, tensor) for part in parts for name, tensor in _own_tensors(part)]
+    tensors = list({tensor: None for _, _, tensor in slots})
+    travelling = {
+        tensor: None for part, name, tensor in slots if name != "weight" or not reads_by_rows(part)
     }
-    copies: dict[Any, Any] = _copy_all(list(wanted), device)
-    replicas: dict[Any, Any] = {part: part._replicate_for_data_parallel() for part in parts}
+    learning = [t for t in tensors if t.requires_grad and t.layout == torch.strided]
+    aliases = iter(_Fork.apply(len(devices), *learning) if learning and devices else ())
+
+    replicas = []
+    for device in devices:
+        sources = {tensor: tensor for tensor in tensors}
+        sources |= {tensor: next(aliases) for tensor in learning}
+        copies = _copy_all([sources[tensor] for tensor in travelling], device)
+        replicas.append(
+            _assemble(parts, sources, dict(zip(travelling, copies, strict=True)), device)
+        )
+    return replicas
+
+
+def _own_tensors(part: nn.Module) -> list[tuple[str, Tensor]]:
+    named = [*dict.items(part._parameters), *dict.items(part._buffers)]
+    return [(name, tensor) for name, tensor in named if tensor is not None]
+
+
+def _assemble(
+    parts: list[Any], sources: Mapping[Any, Tensor], copies: Mapping[Any, Any], device: torch.device
+) -> nn.Module:
+    """A replica of `parts[0]`. A table with no copy is read from its source when it is used."""
+    replicas = {part: _empty_replica(part) for part in parts}
     for part, replica in replicas.items():
         replica._modules = {name: replicas.get(child) for name, child in part._modules.items()}
         replica._buffers = {name: copies.get(t) for name, t in dict.items(part._buffers)}
         replica._parameters = {name: copies.get(t) for name, t in dict.items(part._parameters)}
-        if part in tables and part.weight not in copies:  # A tied table has come over already.
-            _leave_table(part, replica, device)
-    return replicas[module]
+        if reads_by_rows(part) and part.weight not in copies:  # A tied table has come over already.
+            weight = sources[part.weight]
+            fetch = functools.partial(_fetch_whole, weight, device, torch.is_grad_enabled())
+            leave_table_behind(part, replica, weight, fetch)
+    return replicas[parts[0]]
+
+
+def _empty_replica(part: nn.Module) -> Any:
+    if isinstance(part, LazyModuleMixin):  # Its own method refuses even when it has its shapes.
+        return nn.Module._replicate_for_data_parallel(part)
+    return part._replicate_for_data_parallel()
+
+
+def _fetch_whole(weight: Tensor, device: torch.device, grad_mode: bool) -> Tensor:
+    with torch.set_grad_enabled(grad_mode):
+        return _copy_all([weight], device)[0]

@@ -67,6 +67,15 @@ def device_guard(device: DeviceLike) -> Iterator[None]:
         yield
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Send a host tensor to `device` without waiting for it to arrive."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    # Pinning makes a context on the current device, so that must be the target.
+    with device_guard(device):
+        return tensor.pin_memory().to(device, non_blocking=True)
+
+
 def check_device_ids(device_ids: Any) -> list[int]:
     """The ids as distinct integers from 0, whether or not this machine has them."""
     if isinstance(device_ids, str | bytes) or not isinstance(device_ids, Sequence):

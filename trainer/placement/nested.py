@@ -1,60 +1,53 @@
-"""Tensors inside any nesting of sequences, mappings and dataclasses."""
+"""Finding, mapping and moving the tensors inside a nested value."""
 
 import copy
-import dataclasses
-from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import PackedSequence
+from torch import Tensor, nn
+
+from trainer import tree
 
 
-def map_tensors(function: Callable[[Any], Any], tree: Any, whole: tuple[type, ...] = ()) -> Any:
-    """A copy of `tree` with `function` applied to each tensor, and to each instance of `whole`.
+def map_tensors(function: Callable[[Any], Any], value: Any, whole: tuple[type, ...] = ()) -> Any:
+    """A copy of `value` with `function` applied to each tensor, and to each instance of `whole`."""
+    kinds = (Tensor, *whole)
 
-    lightning-utilities' `apply_to_collection` will not do: it deep-copies the tensors of a
-    dataclass and cannot rebuild a frozen one.
-    """
-    if isinstance(tree, (Tensor, *whole)):
-        return function(tree)
-    if type(tree) in (tuple, list):
-        return type(tree)([map_tensors(function, item, whole) for item in tree])
-    if isinstance(tree, Mapping):
-        items = {key: map_tensors(function, value, whole) for key, value in tree.items()}
-        # A copy keeps extra attributes, but of other mappings it would share the store.
-        if not isinstance(tree, dict | UserDict):
-            return type(tree)(items)  # type: ignore[call-arg]
-        result = copy.copy(tree)
-        for key, value in items.items():
-            result[key] = value
-        return result
-    if dataclasses.is_dataclass(tree) and not isinstance(tree, type):
-        record = copy.copy(tree)
-        for field in dataclasses.fields(tree):
-            value = map_tensors(function, getattr(tree, field.name), whole)
-            object.__setattr__(record, field.name, value)
-        return record
-    if isinstance(tree, Sequence) and not isinstance(tree, str | bytes | range):
-        parts = [map_tensors(function, item, whole) for item in tree]
-        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)  # type: ignore[call-arg]
-    return tree
+    def visit(leaf: Any, _: tree.Path) -> Any:
+        return function(leaf) if isinstance(leaf, kinds) else leaf
+
+    return tree.map_leaves(visit, value, lambda node: isinstance(node, kinds))
 
 
-def tensors_in(tree: Any, whole: tuple[type, ...] = ()) -> list[Any]:
-    found: list[Any] = []
+def tensors_in(value: Any, whole: tuple[type, ...] = ()) -> list[Any]:
+    def is_wanted(node: Any) -> bool:
+        return isinstance(node, (Tensor, *whole))
 
-    def note(leaf: Any) -> Any:
-        found.append(leaf)
-        return leaf
-
-    map_tensors(note, tree, whole)
-    return found
+    return list(filter(is_wanted, tree.leaves(value, is_wanted)))
 
 
-def to_device(tree: Any, device: torch.device) -> Any:
-    # A copy towards the host must block, or it could be read before it lands.
-    non_blocking = device.type == "cuda"
-    # A packed sequence moves whole, because its batch sizes have to stay on the CPU.
-    return map_tensors(lambda t: t.to(device, non_blocking=non_blocking), tree, (PackedSequence,))
+def is_movable(node: Any) -> bool:
+    """Whether it has its own `.to(device)`, as a tensor, a packed sequence or a graph has."""
+    if isinstance(node, Tensor):
+        return True
+    # A module would move in place, and a mapping's own `to` may miss what is nested in it.
+    return callable(getattr(node, "to", None)) and not isinstance(node, type | nn.Module | Mapping)
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """`value` on `device`. The original stays where it is."""
+
+    def move(leaf: Any, _: tree.Path) -> Any:
+        if isinstance(leaf, Tensor):
+            if leaf.device == device:
+                return leaf
+            # A copy towards the host must block, or it could be read before it lands.
+            return leaf.to(device, non_blocking=device.type == "cuda")
+        if not is_movable(leaf):
+            return leaf
+        own = copy.copy(leaf)  # Many move in place, and some then return nothing.
+        moved = own.to(device)
+        return own if moved is None else moved
+
+    return tree.map_leaves(move, value, is_movable)

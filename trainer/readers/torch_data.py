@@ -8,45 +8,16 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 import torch
-from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
-from torch.utils.data._utils import collate as torch_collate  # The documented way to extend it.
 
 from trainer.errors import ConfigError, require_whole_number
 from trainer.placement import randomness
-from trainer.sparse import SparseDataset, SparseRows
+from trainer.sparse import SparseDataset
+from trainer.sparse.collation import collate
 from trainer.sparse.order import OrderedLoader
-from trainer.sparse.tensors import Csr
 
 Collate = Callable[[list[Any]], Any]
-
-
-def _stack_tensors(rows: list[Tensor], *, collate_fn_map: Any) -> Tensor:
-    if rows[0].layout == torch.strided:
-        return torch_collate.collate_tensor_fn(rows)
-    parts = [row.to_sparse_coo() for row in rows]
-    is_one_row = rows[0].dim() == 2 and rows[0].shape[0] == 1
-    return (torch.cat(parts) if is_one_row else torch.stack(parts)).coalesce()
-
-
-def _stack_scipy(rows: list[Any], *, collate_fn_map: Any) -> Tensor:
-    stacked = SparseRows.from_scipy(scipy.sparse.vstack([row.reshape(1, -1) for row in rows]))
-    arrays = stacked.offsets.astype(np.int32), stacked.columns, stacked.values
-    offsets, columns, values = map(torch.from_numpy, arrays)
-    return Csr(offsets, columns, values, stacked.width).as_layout("csr")
-
-
-def collate(samples: list[Any]) -> Any:
-    """torch's default collation, except that sparse rows become one (rows, features) tensor."""
-    sparse: Any = {
-        Tensor: _stack_tensors,
-        (scipy.sparse.sparray, scipy.sparse.spmatrix): _stack_scipy,
-    }
-    return torch_collate.collate(
-        samples, collate_fn_map=torch_collate.default_collate_fn_map | sparse
-    )
 
 
 class _Batches(Dataset[Any]):
@@ -94,9 +65,10 @@ class DatasetLoader(OrderedLoader):
         shuffle: bool = False,
         seed: int = 0,
         collate_fn: Collate | None = None,
+        drop_last: bool = False,
         **options: Any,
     ) -> None:
-        super().__init__(len(dataset), batch_size, shuffle, seed)
+        super().__init__(len(dataset), batch_size, shuffle, seed, drop_last)
         self.dataset, self.collate_fn, self.options = dataset, collate_fn or collate, options
         self.pinned = False
 
@@ -155,11 +127,17 @@ class TorchData:
             )
         return source
 
-    def loader(self, dataset: Any, batch_size: int, shuffle: bool, seed: int) -> Any:
-        collate_fn, workers = self.collate_fn or collate, self.num_workers
+    def loader(
+        self, dataset: Any, batch_size: int, shuffle: bool, seed: int, drop_last: bool = False
+    ) -> Any:
+        options: dict[str, Any] = {
+            "collate_fn": self.collate_fn or collate,
+            "num_workers": self.num_workers,
+            "drop_last": drop_last,
+        }
         if isinstance(dataset, IterableDataset):
-            return DataLoader(dataset, batch_size, collate_fn=collate_fn, num_workers=workers)
-        return DatasetLoader(dataset, batch_size, shuffle, seed, collate_fn, num_workers=workers)
+            return DataLoader(dataset, batch_size, **options)
+        return DatasetLoader(dataset, batch_size, shuffle, seed, **options)
 
     @property
     def width(self) -> int:

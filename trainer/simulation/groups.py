@@ -18,6 +18,11 @@ def _refuse_out(out: Any) -> None:
         raise not_simulated("The out argument of torch.nn.parallel.comm")
 
 
+def _as_real(tensor: Tensor) -> Tensor:
+    """torch's `comm` sends a complex tensor as pairs of reals, and leaves it so."""
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 def scatter(
     tensor: Tensor,
     devices: Sequence[Any] = (),
@@ -28,6 +33,7 @@ def scatter(
     out: Any = None,
 ) -> tuple[Tensor, ...]:
     _refuse_out(out)
+    tensor = _as_real(tensor)
     chunks = tensor.split(chunk_sizes, dim) if chunk_sizes else tensor.chunk(len(devices), dim)
     return tuple(
         chunk.to(gpu_index(device), non_blocking=True)
@@ -44,17 +50,18 @@ def gather(
     if any(tensor.layout is not torch.strided for tensor in tensors):
         raise not_simulated("Gathering sparse tensors")
     target = "cpu" if str(destination) in ("cpu", "-1") else as_device(gpu_index(destination))
-    return torch.cat([tensor.to(target) for tensor in tensors], dim)
+    return torch.cat([_as_real(tensor).to(target) for tensor in tensors], dim)
 
 
 def broadcast(tensor: Tensor, devices: Sequence[Any] = (), *, out: Any = None) -> list[Tensor]:
     _refuse_out(out)
-    return [tensor.to(gpu_index(device)) for device in devices]
+    return [_as_real(tensor).to(gpu_index(device)) for device in devices]
 
 
 def broadcast_coalesced(
     tensors: Sequence[Tensor], devices: Sequence[Any], buffer_size: int = 0
 ) -> list[list[Tensor]]:
+    tensors = [_as_real(tensor) for tensor in tensors]
     first, *others = map(gpu_index, devices)
     if any(index_of(tensor) != first for tensor in tensors):
         raise RuntimeError(f"All tensors must be on devices[0]: {first}")

@@ -1,9 +1,9 @@
 """Sparse tensors, datasets, loaders and layers."""
 
+from trainer.batches import Shards
 from trainer.sparse.dataset import SparseDataset, SparseRows
 from trainer.sparse.linear import SparseLinear
 from trainer.sparse.loader import SparseLoader
-from trainer.sparse.shards import Shards
 from trainer.sparse.tensors import sparse_tensor
 
 __all__ = ["Shards", "SparseDataset", "SparseLinear", "SparseLoader", "SparseRows", "sparse_tensor"]

@@ -3,7 +3,8 @@
 import copy
 import functools
 import hashlib
-from collections.abc import Sequence
+import json
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -71,7 +72,7 @@ class SparseRows:
 
     def __getitem__(self, rows: np.ndarray) -> "SparseRows":
         """A copy of the given rows, which must be in range and not negative."""
-        from trainer.sparse.kernels import gather_rows
+        from trainer.backends.cpu.kernels import gather_rows
 
         return SparseRows(*gather_rows(self.offsets, self.columns, self.values, rows), self.width)
 
@@ -81,10 +82,18 @@ class SparseDataset:
 
     `matrix` is any SciPy sparse matrix. `targets` holds class numbers from 0, real values, or a
     sparse 0/1 matrix of label sets; leave it out to predict. `classes` gives the label that each
-    class number stands for.
+    class number stands for. `extras` are named columns of numbers or texts, for a task to use.
     """
 
-    def __init__(self, matrix: Any, targets: Any = None, classes: Sequence[Any] | None = None):
+    stored_extras: Mapping[str, np.ndarray] = {}  # For a dataset that was pickled without any.
+
+    def __init__(
+        self,
+        matrix: Any,
+        targets: Any = None,
+        classes: Sequence[Any] | None = None,
+        extras: Mapping[str, Any] | None = None,
+    ) -> None:
         self.features = matrix if isinstance(matrix, SparseRows) else SparseRows.from_scipy(matrix)
         self.stored_targets = None if targets is None else _checked_targets(targets)
         self.classes = None if classes is None else list(classes)
@@ -94,6 +103,10 @@ class SparseDataset:
                 f"the matrix has {len(self.features):,} rows but there are "
                 f"{len(self.stored_targets):,} targets; give one target for each row"
             )
+        self.stored_extras = {
+            name: _checked_extra(name, column, len(self.features))
+            for name, column in (extras or {}).items()
+        }
 
     def __len__(self) -> int:
         return len(self.features if self.rows is None else self.rows)
@@ -135,11 +148,15 @@ class SparseDataset:
         return x, (y.to_scipy().toarray() if isinstance(y, SparseRows) else y)[0]
 
     def fingerprint(self) -> dict[str, Any]:
-        """The shape, and a digest that changes with any feature, target or choice of rows."""
+        """The shape, and a digest that changes with any feature, target, extra or row."""
         digest = hashlib.sha256()
         for part in (self.features, self.stored_targets, self.rows):
             if part is not None:
                 digest.update(part.digest if isinstance(part, SparseRows) else _digest(part))
+        for name, column in sorted(self.stored_extras.items()):
+            digest.update(name.encode())
+            is_text = column.dtype == object
+            digest.update(json.dumps(column.tolist()).encode() if is_text else _digest(column))
         return {"shape": list(self.shape), "sha256": digest.hexdigest()}
 
 
@@ -148,6 +165,22 @@ def _digest(*arrays: np.ndarray) -> bytes:
     for array in arrays:
         digest.update(np.ascontiguousarray(array).data)
     return digest.digest()
+
+
+def _checked_extra(name: str, column: Any, rows: int) -> np.ndarray:
+    """Numbers as float32, int64 or bool; texts as Python's own strings."""
+    array = np.asarray(column.cpu() if isinstance(column, torch.Tensor) else column)
+    if array.shape[:1] != (rows,):
+        raise DataError(
+            f"the matrix has {rows:,} rows but extras[{name!r}] has shape {array.shape}; "
+            "give one value for each row"
+        )
+    if array.dtype.kind in "biuf":
+        dtypes = {"b": np.bool_, "f": np.float32}
+        return array.astype(dtypes.get(array.dtype.kind, np.int64))
+    if array.ndim != 1 or not all(isinstance(each, str) for each in array):
+        raise DataError(f"extras[{name!r}] has dtype {array.dtype}; give all numbers or all texts")
+    return array.astype(object)
 
 
 def _checked_targets(targets: Any) -> np.ndarray | SparseRows:

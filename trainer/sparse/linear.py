@@ -1,22 +1,17 @@
 """A linear layer whose cost follows the non-zeros of its input."""
 
-import ctypes
-import mmap
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from trainer.errors import DataError
 from trainer.placement import DeviceLike
-from trainer.sparse.product import compact, product, take_rows
-from trainer.sparse.tensors import Csr
+from trainer.tables import TableLayer
+from trainer.tables.memory import prefer_huge_pages
 
-_HUGE_PAGE = 2 << 20
 _TYPICAL_NONZEROS = 256
 
 
-class SparseLinear(nn.Module):
+class SparseLinear(TableLayer):
     """`x @ weight + bias` for a sparse or dense `x` of shape (rows, in_features).
 
     `weight` is (in_features, out_features), so a feature's weights lie together. A sparse `x`
@@ -24,8 +19,6 @@ class SparseLinear(nn.Module):
     """
 
     bias: Tensor | None
-    # In a replica that fetches only the rows it needs: the original's weight.
-    remote_weight: Callable[[], Tensor] | None = None
 
     def __init__(
         self,
@@ -57,35 +50,8 @@ class SparseLinear(nn.Module):
                 f"the batch has {x.shape[-1]:,} columns but the layer was built for "
                 f"in_features={self.in_features:,}; give both the same width"
             )
-        out = x @ self.weight if x.layout == torch.strided else self._product(x)
+        out = x @ self.weight if x.layout == torch.strided else self._multiply(x)
         return out if self.bias is None else out + self.bias
-
-    # The compiler cannot trace sparse tensors. The public `disable` would import it at once.
-    @torch._disable_dynamo
-    def _product(self, x: Tensor) -> Tensor:
-        if self.remote_weight is not None:
-            return product(*self.gather(x))
-        weight = self.weight
-        # A computed weight, as from a parametrization, needs a dense gradient to pass back.
-        own = vars(self).get("_former_parameters", self._parameters)  # In torch's own replicas.
-        is_copy = "_is_replica" in vars(self) and "weight" in own
-        return product(Csr.of(x), weight, sparse_grad=weight.is_leaf or is_copy)
-
-    def gather(self, x: Tensor) -> tuple[Csr, Tensor]:
-        """`x` narrowed to the columns that it uses, and their rows of `weight`."""
-        rows, narrow = compact(Csr.of(x))
-        table = self.weight if self.remote_weight is None else self.remote_weight()
-        return narrow, take_rows(table, rows)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"
-
-
-def prefer_huge_pages(untouched: Tensor) -> Tensor:
-    """Ask Linux for 2 MB pages. With small ones, each scattered row costs a page-table walk."""
-    if untouched.is_cpu and untouched.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -untouched.data_ptr() % mmap.PAGESIZE
-        start = ctypes.c_void_p(untouched.data_ptr() + skipped)
-        length = ctypes.c_size_t(untouched.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
-    return untouched

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.batches import Batch, Shards
 from trainer.errors import ConfigError, DataError, PlacementError, suggest
+from trainer.layouts import Csr
 from trainer.placement import DeviceLike, concrete
 from trainer.sparse.dataset import SparseDataset
 from trainer.sparse.order import OrderedLoader
-from trainer.sparse.shards import Shards, even_sizes, spans
 from trainer.sparse.sources import RESIDENT_SHARE, Pending, Source, open_source, size_in_bytes
-from trainer.sparse.tensors import Csr
 
 log = logging.getLogger("trainer")
 LAYOUTS = ("csr", "coo", "dense")
 
 
 class SparseLoader(OrderedLoader):
-    """Yields `(x, y)`, or `x` alone if the dataset has no targets.
+    """Yields `(x, y)`, or `x` alone if the dataset has no targets, or a `Batch` if it has extras.
 
     With a list of devices, `x` is `Shards` and `y` is on the first. With no device, batches are
     built wherever the trainer runs, or else on the CPU. `resident` keeps the whole dataset on each
@@ -38,6 +38,7 @@ class SparseLoader(OrderedLoader):
         seed: int = 0,
         layout: str = "csr",
         resident: bool | None = None,
+        drop_last: bool = False,
     ) -> None:
         if not isinstance(dataset, SparseDataset):
             raise DataError(
@@ -46,7 +47,7 @@ class SparseLoader(OrderedLoader):
             )
         if layout not in LAYOUTS:
             raise ConfigError(f"layout={layout!r} is not known. {suggest(str(layout), LAYOUTS)}")
-        super().__init__(len(dataset), batch_size, shuffle, seed)
+        super().__init__(len(dataset), batch_size, shuffle, seed, drop_last)
         self.dataset, self.layout, self.resident = dataset, layout, resident
         self._follows_trainer = device is None
         self._sharded = isinstance(device, Sequence) and not isinstance(device, str)
@@ -71,11 +72,12 @@ class SparseLoader(OrderedLoader):
 
     @functools.cached_property
     def _sources(self) -> list[Source]:
-        """The features' source on each device, then the targets' on the first."""
+        """The features' source on each device, then the targets' and extras' on the first."""
         data = self.dataset
         wanted: list[tuple[Any, torch.device]] = [(data.features, each) for each in self.devices]
         if data.stored_targets is not None:
             wanted.append((data.stored_targets, self.devices[0]))
+        wanted += [(stored, self.devices[0]) for stored in data.stored_extras.values()]
         self.resident_bytes = {}
         for gpu in (device for device in self.devices if device.type == "cuda"):
             size = sum(size_in_bytes(stored, data) for stored, device in wanted if device == gpu)
@@ -103,14 +105,19 @@ class SparseLoader(OrderedLoader):
             yield self._receive(previous)
 
     def _order(self, rows: np.ndarray) -> list[Pending]:
-        shares = [rows[span] for span in spans(even_sizes(len(rows), len(self.devices)))]
-        return [source(each) for source, each in zip(self._sources, [*shares, rows], strict=False)]
+        shares = self._divide(rows, len(self.devices))
+        shares += [rows] * (len(self._sources) - len(shares))
+        return [source(share) for source, share in zip(self._sources, shares, strict=True)]
 
     def _receive(self, pending: list[Pending]) -> Any:
-        count = len(self.devices)
+        data, count = self.dataset, len(self.devices)
         parts = [_tensor(each(), self.layout) for each in pending[:count]]
+        others = [_tensor(each(), "dense") for each in pending[count:]]
         x = Shards(parts) if self._sharded else parts[0]
-        return (x, _tensor(pending[count](), "dense")) if len(pending) > count else x
+        y = None if data.stored_targets is None else others.pop(0)
+        if data.stored_extras:
+            return Batch(x, y, dict(zip(data.stored_extras, others, strict=True)))
+        return x if y is None else (x, y)
 
 
 def _tensor(part: Csr | Tensor, layout: str) -> Tensor:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import torch
 
+from trainer.batches.shards import even_sizes, fewest_rows, spans
 from trainer.errors import CheckpointError, ConfigError
-from trainer.sparse.shards import even_sizes, spans
 
 
 class OrderedLoader:
@@ -17,17 +17,27 @@ class OrderedLoader:
     The epoch advances when a pass is finished, so peeking at a batch changes nothing.
     """
 
-    def __init__(self, rows: int, batch_size: int, shuffle: bool, seed: int) -> None:
+    def __init__(
+        self, rows: int, batch_size: int, shuffle: bool, seed: int, drop_last: bool = False
+    ) -> None:
         if isinstance(batch_size, bool) or not isinstance(batch_size, int) or batch_size < 1:
             raise ConfigError(f"batch_size is {batch_size!r}; give a whole number from 1")
+        if drop_last and rows < batch_size:
+            raise ConfigError(
+                f"data.drop_last leaves no batch, as there are {rows:,} rows and the batch size "
+                f"is {batch_size:,}; lower data.batch_size"
+            )
         self.rows, self.batch_size, self.shuffle, self.seed = rows, batch_size, shuffle, seed
+        self.drop_last = drop_last
         self.epoch = 0
         self.position = 0  # Rows handed out in this epoch, over all ranks.
         self.rank, self.ranks = 0, 1
+        self.fewest_rows: int | None = None  # In a shard. The trainer may set it.
+        self.latest_rows = 0  # In the batch that was handed out last.
         self._resuming = False
 
     def __len__(self) -> int:
-        return -(-self.rows // self.batch_size)
+        return self.rows // self.batch_size if self.drop_last else -(-self.rows // self.batch_size)
 
     def place(self, devices: Sequence[torch.device], rank: int = 0, ranks: int = 1) -> None:
         """Called by the trainer: build only this rank's share of each batch, for these devices."""
@@ -48,24 +58,33 @@ class OrderedLoader:
         if self.shuffle:
             np.random.default_rng([self.seed, self.epoch]).shuffle(order)
         reached = self.position  # Kept apart, so that a peek from elsewhere cannot disturb it.
-        for batch in self._batches(order[reached:], self.epoch):
+        order = order[reached:]
+        if self.drop_last:
+            order = order[: len(order) - len(order) % self.batch_size]
+        for batch in self._batches(order, self.epoch):
             self.position = reached = min(reached + self.batch_size, self.rows)
             yield batch
         self.epoch, self.position = self.epoch + 1, 0
 
     def in_order(self) -> Iterator[Any]:
-        """A pass for evaluation: unshuffled, the same each time, and leaving the state alone."""
+        """A pass for evaluation: every row, unshuffled, and leaving the state alone."""
         return self._batches(np.arange(self.rows), epoch=0)
 
     def _batches(self, order: np.ndarray, epoch: int) -> Iterator[Any]:
         """None stands for a batch in which this rank has no rows."""
         starts = range(0, len(order), self.batch_size)
-        plan = [self._share(order[start : start + self.batch_size]) for start in starts]
+        plan = [order[start : start + self.batch_size] for start in starts]
+        if self.ranks > 1:
+            plan = [self._divide(rows, self.ranks)[self.rank] for rows in plan]
         for rows, batch in zip(plan, self.build(plan, epoch), strict=True):
+            self.latest_rows = len(rows)
             yield batch if len(rows) else None
 
-    def _share(self, rows: np.ndarray) -> np.ndarray:
-        return rows[spans(even_sizes(len(rows), self.ranks))[self.rank]] if self.ranks > 1 else rows
+    def _divide(self, rows: np.ndarray, parts: int) -> list[np.ndarray]:
+        if parts == 1:
+            return [rows]
+        fewest = self.fewest_rows or fewest_rows(self.batch_size, parts)
+        return [rows[span] for span in spans(even_sizes(len(rows), parts, fewest))]
 
     def state_dict(self) -> dict[str, Any]:
         names = ("rows", "shuffle", "seed", "epoch", "position")

@@ -1,6 +1,6 @@
 """What the loop asks of a task."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -26,6 +26,7 @@ class Task(nn.Module):
 
     splittable = True  # False if rows depend on each other, as the nodes of one graph do.
     labels = "classes"  # How a data file's labels are read: "classes", "sets" or "values".
+    takes_pairs = False  # True if every batch is `(inputs, targets)`, never a list of two rows.
 
     def __init__(self, metrics: Mapping[str, Any] | None = None) -> None:
         super().__init__()
@@ -35,6 +36,17 @@ class Task(nn.Module):
     def step(self, model: nn.Module, batch: Any) -> StepOutput:
         """Runs inside each replica or rank, on that device's shard."""
         raise NotImplementedError(f"{type(self).__name__} must define step(model, batch)")
+
+    def split_batch(self, batch: Any, parts: int) -> Sequence[Any]:
+        """Define this to say how a batch splits: into a list of at most `parts` smaller ones.
+
+        Without it, batches are split by rows. The trainer moves each part to its device.
+        """
+        raise NotImplementedError
+
+    @property
+    def defines_split(self) -> bool:
+        return type(self).split_batch is not Task.split_batch
 
     def default_metrics(self, scores: Any) -> dict[str, Any]:
         """Metrics to report beside `self.metrics`, given the first batch's scores."""

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.batches import count_rows
 from trainer.errors import ConfigError, DataError
-from trainer.sparse.shards import count_rows
 from trainer.tasks.base import StepOutput, Task
 
 

@@ -15,6 +15,8 @@ log = logging.getLogger("trainer")
 
 
 class Supervised(Task):
+    takes_pairs = True
+
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 

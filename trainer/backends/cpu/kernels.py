@@ -8,7 +8,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from trainer.sparse import simd
+from trainer.backends.cpu import simd
 
 kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 AHEAD = 16  # Table rows requested before they are needed; they lie scattered through memory.

@@ -1,12 +1,21 @@
-"""CPU kernels that sum a row's gradient and apply it in one pass over the table."""
+"""The CPU kernel that sums a row's gradient and applies it in one pass over the table."""
 
 import numpy as np
 
-from trainer.sparse import simd
-from trainer.sparse.kernels import AHEAD, Array, Lanes, kernel
+from trainer.backends.base import Rule
+from trainer.backends.cpu import simd
+from trainer.backends.cpu.kernels import AHEAD, Array, Lanes, kernel
 
 PLAIN, MOMENTUM, ADAGRAD, ADAM = range(4)
+RULES = {"plain": PLAIN, "momentum": MOMENTUM, "adagrad": ADAGRAD, "adam": ADAM}
 _u64 = np.uint64
+
+
+def encode(rule: Rule) -> tuple[int, Array]:
+    """The kernel's `rule` and `settings`."""
+    betas = [rule.beta, rule.beta2, 1 - rule.beta, 1 - rule.beta2]
+    settings = np.array([rule.lr, rule.weight_decay, rule.eps, *betas], np.float32)
+    return RULES[str(rule.kernel)], settings
 
 
 @kernel
@@ -26,10 +35,7 @@ def update(
     state: Array,
     state2: Array,
 ) -> None:
-    """Update `rows[first:last]` by the gradient `csr(starts, sources, factors) @ upstream`.
-
-    The rules repeat those in `lazy.py`, and the tests hold both to torch's dense optimizers.
-    """
+    """Update `rows[first:last]` by the gradient `csr(starts, sources, factors) @ upstream`."""
     width = table.shape[1]
     lr, decay, eps, beta, beta2, rest, rest2 = settings
     for i in range(first, last):

@@ -1,0 +1,92 @@
+"""What a back end has to provide, and the values that pass through it."""
+
+import abc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from trainer.layouts import Csr
+
+
+class StoredRows(NamedTuple):
+    """A dataset's CSR matrix. Its offsets stay on the host, so no size is ever asked of a GPU."""
+
+    offsets: np.ndarray
+    columns: Tensor
+    values: Tensor
+    width: int
+
+
+class RowGradient(NamedTuple):
+    """The gradient of a table's `rows`, not yet multiplied out: `transposed @ upstream`."""
+
+    rows: Tensor  # Sorted and distinct.
+    transposed: Csr | None  # None if `upstream` has each row's gradient already.
+    upstream: Tensor
+
+
+@dataclass(frozen=True)
+class Rule(abc.ABC):
+    """One optimizer step's arithmetic, with any bias correction already folded in."""
+
+    lr: float
+    weight_decay: float
+    eps: float = 0.0
+    beta: float = 0.0
+    beta2: float = 0.0
+
+    state: ClassVar[tuple[str, ...]] = ()  # The names of the tensors kept for each weight.
+    kernel: ClassVar[str | None] = None  # What other back ends know this rule as, if they do.
+
+    @abc.abstractmethod
+    def apply(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]]) -> None:
+        """The rule in torch's operators, in place. `state` has a list for each of its names."""
+
+
+class Backend(abc.ABC):
+    """`TorchBackend` is the reference, to which the tests hold every other."""
+
+    name: ClassVar[str]
+
+    @abc.abstractmethod
+    def supports(self, tensors: Sequence[Tensor], rule: Rule | None) -> bool:
+        """Whether its kernels take these tensors, and this update rule if there is one."""
+
+    @abc.abstractmethod
+    def gather_rows(self, stored: StoredRows, rows: np.ndarray) -> Csr:
+        """A batch of the given rows, on the device of the stored entries."""
+
+    @abc.abstractmethod
+    def check(self, matrix: Csr) -> None:
+        """Refuse a matrix that would take a kernel out of bounds. The other methods trust it."""
+
+    @abc.abstractmethod
+    def multiply(self, matrix: Csr, dense: Tensor) -> Tensor:
+        """`matrix @ dense`."""
+
+    @abc.abstractmethod
+    def compact(self, matrix: Csr) -> tuple[Tensor, Csr]:
+        """The distinct columns in order, and the matrix narrowed to just those."""
+
+    @abc.abstractmethod
+    def gradient(self, matrix: Csr, upstream: Tensor) -> RowGradient:
+        """`matrix.T @ upstream`. Every sum has a fixed order, so that no bit varies."""
+
+    @abc.abstractmethod
+    def sum_repeats(self, rows: Tensor, values: Tensor, height: int) -> tuple[Tensor, Tensor]:
+        """The distinct `rows` of a table of that height, in order, and each one's summed values."""
+
+    @abc.abstractmethod
+    def update(
+        self, rule: Rule, gradient: RowGradient, weight: Tensor, state: Sequence[Tensor]
+    ) -> None:
+        """Apply `rule` to the gradient's rows of `weight` and of each tensor in `state`."""
+
+    def multiply_out(self, gradient: RowGradient) -> Tensor:
+        """The gradient of each of its rows."""
+        if gradient.transposed is None:
+            return gradient.upstream
+        return self.multiply(gradient.transposed, gradient.upstream)

@@ -1,0 +1,133 @@
+"""Handing float32 CPU tensors to the numba kernels, as arrays that share their memory."""
+
+import functools
+from collections.abc import Sequence
+from types import ModuleType
+from typing import final
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.backends.base import Backend, RowGradient, Rule, StoredRows
+from trainer.backends.cpu.threads import launch
+from trainer.errors import DataError
+from trainer.layouts import Csr
+
+Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # CSR offsets, columns and values.
+
+
+@final
+class NumbaBackend(Backend):
+    name = "numba"
+
+    def supports(self, tensors: Sequence[Tensor], rule: Rule | None) -> bool:
+        for tensor in tensors:
+            if not (tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()):
+                return False
+        return rule is None or rule.kernel in _update().RULES
+
+    def gather_rows(self, stored: StoredRows, rows: np.ndarray) -> Csr:
+        entries = stored.columns.numpy(), stored.values.numpy()
+        return Csr.from_arrays(_kernels().gather_rows(stored.offsets, *entries, rows), stored.width)
+
+    def check(self, matrix: Csr) -> None:
+        offsets = np.ascontiguousarray(matrix.offsets.numpy())
+        columns = np.ascontiguousarray(matrix.columns.numpy())
+        has_all_values = matrix.values.shape == columns.shape
+        if not (has_all_values and _kernels().is_valid(offsets, columns, matrix.width)):
+            raise DataError(
+                f"the sparse batch has a column outside 0..{matrix.width - 1}, or row offsets that "
+                "do not fit its entries; build it with check_invariants=True to see which"
+            )
+
+    def multiply(self, matrix: Csr, dense: Tensor) -> Tensor:
+        offsets, columns, values = _arrays(matrix)
+        width = dense.shape[1]
+        out = np.empty((len(offsets) - 1, width), np.float32)
+        launch(_kernels().multiply, offsets, width, offsets, columns, values, _array(dense), out)
+        return torch.from_numpy(out)
+
+    def compact(self, matrix: Csr) -> tuple[Tensor, Csr]:
+        distinct, positions = _kernels().rank_columns(_int32(matrix.columns), matrix.width)
+        narrow = matrix.with_columns(torch.from_numpy(positions), len(distinct))
+        return torch.from_numpy(distinct), narrow
+
+    def gradient(self, matrix: Csr, upstream: Tensor) -> RowGradient:
+        kernels = _kernels()
+        offsets, columns, values = _arrays(matrix)
+        distinct, positions = kernels.rank_columns(columns, matrix.width)
+        rows, narrow = torch.from_numpy(distinct), (offsets, positions, values, len(distinct))
+        if upstream.shape[1] == 1:  # Adding up single floats is cheaper than transposing.
+            sums = kernels.sum_columns(*narrow, _array(upstream).ravel())
+            return RowGradient(rows, None, torch.from_numpy(sums[:, None]))
+        transposed = Csr.from_arrays(kernels.transpose(*narrow), len(offsets) - 1)
+        return RowGradient(rows, transposed, upstream)
+
+    def sum_repeats(self, rows: Tensor, values: Tensor, height: int) -> tuple[Tensor, Tensor]:
+        count = len(rows)
+        picks = Csr(torch.arange(count + 1), rows, values.new_ones(count), height)
+        self.check(picks)
+        summed = self.gradient(picks, values.view(count, -1))
+        return summed.rows, self.multiply_out(summed).view(-1, *values.shape[1:])
+
+    def update(
+        self, rule: Rule, gradient: RowGradient, weight: Tensor, state: Sequence[Tensor]
+    ) -> None:
+        rows = np.ascontiguousarray(gradient.rows.numpy())
+        if not len(rows):
+            return
+        tables = [_matrix(tensor) for tensor in (weight, *state)]
+        if gradient.transposed is None:
+            # These rows may be a user's, from any sparse gradient.
+            if rows.min() < 0 or rows.max() >= len(tables[0]):
+                raise DataError(f"a sparse gradient names a row outside 0..{len(weight) - 1}")
+            transposed = _identity(len(rows))
+        else:
+            transposed = _arrays(gradient.transposed)
+        tables += tables[:1] * (3 - len(tables))  # Stand-ins that the rule does not touch.
+        upstream, update = _matrix(gradient.upstream), _update()
+        arguments = rows, *transposed, upstream, *update.encode(rule), *tables
+        launch(update.update, transposed[0], upstream.shape[1], *arguments)
+        torch.autograd.graph.increment_version(weight)
+
+
+@functools.cache
+def _kernels() -> ModuleType:
+    from trainer.backends.cpu import kernels  # numba takes a third of a second to import.
+
+    return kernels
+
+
+@functools.cache
+def _update() -> ModuleType:
+    from trainer.backends.cpu import update
+
+    return update
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+
+
+def _matrix(tensor: Tensor) -> np.ndarray:
+    array = _array(tensor)
+    return array.reshape(len(array), -1)
+
+
+def _int32(indices: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(indices.numpy(), np.int32)
+
+
+def _arrays(matrix: Csr) -> Arrays:
+    return _int32(matrix.offsets), _int32(matrix.columns), _array(matrix.values)
+
+
+def _identity(count: int) -> Arrays:
+    counting, ones = _counting_and_ones(1 << count.bit_length())
+    return counting[: count + 1], counting[:count], ones[:count]
+
+
+@functools.cache
+def _counting_and_ones(size: int) -> tuple[np.ndarray, np.ndarray]:
+    return np.arange(size, dtype=np.int32), np.ones(size, np.float32)

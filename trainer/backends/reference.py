@@ -1,0 +1,79 @@
+"""The kernels in torch's own operators: for any device and dtype, and the measure of the rest."""
+
+from collections.abc import Sequence
+from typing import final
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.backends.base import Backend, RowGradient, Rule, StoredRows
+from trainer.layouts import Csr
+from trainer.placement.devices import upload
+
+
+@final
+class TorchBackend(Backend):
+    name = "torch"
+
+    def supports(self, tensors: Sequence[Tensor], rule: Rule | None) -> bool:
+        return True
+
+    def gather_rows(self, stored: StoredRows, rows: np.ndarray) -> Csr:
+        device = stored.values.device
+        starts = stored.offsets[rows]
+        lengths = stored.offsets[rows + 1] - starts
+        offsets = np.concatenate([[0], lengths.cumsum()])
+        # One copy carries all three to the device.
+        plan = torch.from_numpy(np.concatenate([starts - offsets[:-1], lengths, offsets]))
+        sizes = [len(rows), len(rows), len(offsets)]
+        shifts, repeats, new_offsets = upload(plan, device).split(sizes)
+        entries = torch.arange(int(offsets[-1]), device=device)
+        entries += shifts.repeat_interleave(repeats, output_size=len(entries))
+        columns = stored.columns.index_select(0, entries)
+        values = stored.values.index_select(0, entries)
+        return Csr(new_offsets.int(), columns, values, stored.width)
+
+    def check(self, matrix: Csr) -> None:
+        """torch's operators check their own indices."""
+
+    def multiply(self, matrix: Csr, dense: Tensor) -> Tensor:
+        return F.embedding_bag(
+            matrix.columns,
+            dense,
+            matrix.offsets,
+            mode="sum",
+            per_sample_weights=matrix.values,
+            include_last_offset=True,
+        )
+
+    def compact(self, matrix: Csr) -> tuple[Tensor, Csr]:
+        distinct, positions = matrix.columns.unique(return_inverse=True)
+        return distinct.long(), matrix.with_columns(positions, len(distinct))
+
+    def gradient(self, matrix: Csr, upstream: Tensor) -> RowGradient:
+        ordered, order = matrix.columns.sort(stable=True)
+        # The one wait for the host: it has to learn how many rows there are.
+        distinct, counts = ordered.unique_consecutive(return_counts=True)
+        offsets = F.pad(counts.cumsum(0), (1, 0))
+        sources = matrix.row_numbers()[order].long()
+        transposed = Csr(offsets, sources, matrix.values[order], len(upstream))
+        return RowGradient(distinct.long(), transposed, upstream)
+
+    def sum_repeats(self, rows: Tensor, values: Tensor, height: int) -> tuple[Tensor, Tensor]:
+        shape = height, *values.shape[1:]
+        summed = torch.sparse_coo_tensor(
+            rows[None], values, shape, device=values.device, check_invariants=False
+        ).coalesce()
+        return summed.indices()[0], summed.values()
+
+    def update(
+        self, rule: Rule, gradient: RowGradient, weight: Tensor, state: Sequence[Tensor]
+    ) -> None:
+        rows = gradient.rows
+        weight_rows = weight.index_select(0, rows)
+        state_rows = [tensor.index_select(0, rows) for tensor in state]
+        rule.apply([weight_rows], [self.multiply_out(gradient)], [[each] for each in state_rows])
+        for tensor, updated in zip([weight, *state], [weight_rows, *state_rows], strict=True):
+            tensor.index_copy_(0, rows, updated)

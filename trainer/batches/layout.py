@@ -1,0 +1,165 @@
+"""Where a batch's rows are.
+
+A list may hold fields, as `[x, y]` does, or an item for each row, as a list of two images does.
+Shapes alone cannot tell which, so this also goes by what the loader knows, and says what it doubts.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from torch import Tensor
+
+from trainer import tree
+from trainer.batches.shards import count_rows, is_tensor_like, rows_of
+from trainer.placement.nested import is_movable
+
+_LONGEST_SHAPE = 4  # So few numbers are as likely to be a size as to be one for each row.
+
+
+class Collation(NamedTuple):
+    """What is known of how a batch was made."""
+
+    # "default" is torch's way: every tensor has rows, and only strings stay in lists.
+    # "items" is a list of the samples themselves.
+    kind: Literal["default", "items"] | None = None
+    rows: int | None = None  # The samples that went into this batch.
+    batch_size: int | None = None
+    is_pair: bool = False  # The task takes `(inputs, targets)`.
+
+
+@dataclass
+class Layout:
+    rows: int | None = None  # None if nothing has rows.
+    by_item: list[Any] = field(default_factory=list)  # Lists and arrays with an item for each row.
+    guesses: list[str] = field(default_factory=list)  # Those that only their length speaks for.
+    doubts: list[str] = field(default_factory=list)  # Reasons not to split the batch at all.
+
+
+def read_layout(batch: Any, collation: Collation) -> Layout:
+    if collation.kind == "items" and _is_list(batch):
+        return Layout(len(batch), by_item=[batch])
+    if layout := _Reader(collation, collation.rows).read_batch(batch):
+        return layout
+
+    # The loader does not know, or its collate_fn has dropped rows or made more.
+    layout = _Reader(collation, count_rows(_sure_tensors(batch, collation))).read_batch(batch)
+    if layout is None:
+        rows = count_rows(batch)
+        doubts = ["its lists of tensors may hold fields, or a tensor for each row"] if rows else []
+        return Layout(rows, doubts=doubts)
+    if collation.kind is None and collation.rows and _has_list_of(collation.rows, batch):
+        layout.doubts.append(f"it was made of {collation.rows} rows, but has {layout.rows}")
+    return layout
+
+
+@dataclass
+class _Reader:
+    """Reads a batch as having `rows` rows. Each method gives None where it cannot have."""
+
+    collation: Collation
+    rows: int | None
+
+    def read_batch(self, batch: Any) -> Layout | None:
+        layout = self._read(batch, ()) if self.rows else None
+        return layout if layout and layout.rows else None
+
+    def _read(self, node: Any, path: tree.Path) -> Layout | None:
+        if is_tensor_like(node):
+            rows = rows_of(node)
+            return Layout(rows) if rows in (None, self.rows) else None
+        children = tree.children_of(node)
+        if children is None:
+            return self._read_object(node, path)
+        fields = [self._read(child, (*path, key)) for key, child in children.items()]
+        if _is_list(node) and len(node) == self.rows:
+            return self._read_list(node, path, fields)
+        return _together(fields)
+
+    def _read_object(self, node: Any, path: tree.Path) -> Layout:
+        if is_movable(node):
+            return Layout(doubts=[f"{_name(path)} is a {type(node).__name__}"])
+        is_array = hasattr(node, "__getitem__") and isinstance(getattr(node, "shape", None), tuple)
+        if is_array and node.shape[:1] == (self.rows,):
+            return Layout(self.rows, by_item=[node], guesses=[_name(path)])
+        return Layout()
+
+    def _read_list(self, node: Any, path: tree.Path, fields: list[Layout | None]) -> Layout | None:
+        """A list that is as long as the batch has rows, by design or by chance."""
+        as_fields = _together(fields)
+        as_items = Layout(self.rows, by_item=[node])
+        is_default = self.collation.kind == "default"
+        may_be_items = not is_default and _are_alike(node)
+        is_record = not path and _is_record(node, self.collation)
+
+        if as_fields is None:
+            has_other_rows = is_record and count_rows(node) is not None
+            return as_items if may_be_items and not has_other_rows else None
+
+        if all(each and each.rows for each in fields):
+            if may_be_items and not is_record:
+                as_fields.doubts.append(f"{_name(path)} may hold fields, or an item for each row")
+            return as_fields
+        if as_fields.rows and not may_be_items:
+            return as_fields
+
+        # It holds plain values, which every row may just as well share.
+        if is_default:
+            return as_items
+        if len(node) <= _LONGEST_SHAPE and all(isinstance(item, int | float) for item in node):
+            as_items.doubts.append(f"{_name(path)} may be a size, or a number for each row")
+        as_items.guesses.append(_name(path))
+        return as_items
+
+
+def _together(fields: list[Layout | None]) -> Layout | None:
+    whole = Layout()
+    for each in fields:
+        if each is None:
+            return None
+        whole.rows = whole.rows or each.rows
+        whole.by_item += each.by_item
+        whole.guesses += each.guesses
+        whole.doubts += each.doubts
+    return whole
+
+
+def _sure_tensors(batch: Any, collation: Collation) -> list[Any]:
+    """The tensors whose first dimension must be the rows: those in no list of like things."""
+
+    def may_be_items(node: Any) -> bool:
+        if collation.kind == "default" or (node is batch and _is_record(node, collation)):
+            return False
+        return _is_list(node) and _are_alike(node)
+
+    found = tree.leaves(batch, lambda node: is_tensor_like(node) or may_be_items(node))
+    return list(filter(is_tensor_like, found))
+
+
+def _is_list(node: Any) -> bool:
+    return type(node) in (list, tuple)
+
+
+def _is_record(batch: Any, collation: Collation) -> bool:
+    """Whether the batch itself is meant as fields, as `(x, y)` is."""
+    return type(batch) is tuple or collation.is_pair
+
+
+def _has_list_of(length: int, batch: Any) -> bool:
+    def is_such(node: Any) -> bool:
+        return _is_list(node) and len(node) == length
+
+    return any(map(is_such, tree.leaves(batch, is_such)))
+
+
+def _are_alike(items: Any) -> bool:
+    """Whether they hold the same kinds of thing, as the samples of one dataset do."""
+    kinds = {frozenset(map(_kind, tree.leaves(item))) for item in items}
+    return len(kinds - {frozenset()}) <= 1
+
+
+def _kind(leaf: Any) -> Any:
+    return (leaf.dim(), leaf.dtype) if isinstance(leaf, Tensor) else type(leaf)
+
+
+def _name(path: tree.Path) -> str:
+    return "batch" + "".join(f"[{key!r}]" for key in path)

@@ -1,0 +1,155 @@
+"""Counting a batch's rows, sharing them out, and cutting one share from the batch."""
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
+
+from trainer import tree
+from trainer.errors import DataError
+from trainer.layouts import Csr
+from trainer.placement import tensors_in, to_device
+from trainer.placement.nested import is_movable
+
+
+class Shards(tuple[Tensor, ...]):
+    """One tensor already split by rows: a part for each device, in the order of `device_ids`."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        parts = [
+            f"{list(part.shape)} on {part.device}" if isinstance(part, Tensor) else repr(part)
+            for part in self
+        ]
+        return f"Shards({', '.join(parts)})"
+
+
+class Shard(NamedTuple):
+    """The part of a batch that `device` is to run. It has not been moved there yet."""
+
+    batch: Any
+    device: torch.device
+    rows: int | None = None
+
+    def moved(self) -> Any:
+        def move(leaf: Any, _: tree.Path) -> Any:
+            if isinstance(leaf, Shards):
+                given_sizes(leaf, parts=1)
+                leaf = leaf[0]
+            return to_device(leaf, self.device)
+
+        return tree.map_leaves(move, self.batch, _moves_whole)
+
+
+def _moves_whole(node: Any) -> bool:
+    return isinstance(node, Shards) or is_movable(node)
+
+
+def is_tensor_like(node: Any) -> bool:
+    return isinstance(node, Tensor | Shards | PackedSequence)
+
+
+def rows_of(leaf: Any, dim: int = 0) -> int | None:
+    """The rows of something tensor-like. A 0-dimensional tensor has none."""
+    if isinstance(leaf, Shards):
+        return sum(_part_sizes(leaf, dim))
+    if isinstance(leaf, PackedSequence):
+        return int(leaf.batch_sizes[0])
+    return leaf.shape[dim] if leaf.dim() else None
+
+
+def _part_sizes(shards: Shards, dim: int) -> list[int]:
+    return [part.shape[dim] if isinstance(part, Tensor) else len(part) for part in shards]
+
+
+def row_counts(batch: Any, dim: int = 0) -> list[int]:
+    """The rows of each of the batch's tensors that has any."""
+    counts = [rows_of(leaf, dim) for leaf in tensors_in(batch, (Shards, PackedSequence))]
+    return [count for count in counts if count is not None]
+
+
+def count_rows(batch: Any, dim: int = 0) -> int | None:
+    """The length that the batch's tensors agree on, if they do."""
+    counts = set(row_counts(batch, dim))
+    return counts.pop() if len(counts) == 1 else None
+
+
+def require_equal_rows(batch: Any, dim: int = 0) -> None:
+    counts = row_counts(batch, dim)
+    if len(set(counts)) > 1:
+        raise DataError(
+            f"the batch's tensors have {counts} rows, so it cannot be split among devices. Keep "
+            "shared tensors in the model as buffers, say how it splits in your task's "
+            "split_batch, or use one device."
+        )
+
+
+def even_sizes(rows: int, parts: int, fewest: int = 1) -> list[int]:
+    """13 rows in two parts are 7 and 6. Parts stay empty rather than get under `fewest` rows."""
+    busy = min(max(rows // fewest, 1), parts)
+    sizes = [rows // busy + (part < rows % busy) for part in range(busy)]
+    return sizes + [0] * (parts - busy)
+
+
+def fewest_rows(batch_size: int, parts: int) -> int:
+    """No shard of a short batch gets a single row, on which batch norm fails, unless all do."""
+    return 2 if batch_size >= 2 * parts else 1
+
+
+def given_sizes(batch: Any, parts: int, dim: int = 0) -> list[int] | None:
+    """The sizes that the batch's `Shards` have settled already, if it holds any."""
+    found = [leaf for leaf in tensors_in(batch, (Shards,)) if isinstance(leaf, Shards)]
+    given = [_part_sizes(shards, dim) for shards in found]
+    if any(len(sizes) != parts or sizes != given[0] for sizes in given):
+        raise DataError(
+            f"the batch holds Shards with {' and '.join(map(str, given))} rows, but there are "
+            f"{parts} device(s); give the loader the same devices as the model"
+        )
+    return given[0] if given else None
+
+
+def spans(sizes: Iterable[int]) -> list[slice]:
+    edges = [0, *itertools.accumulate(sizes)]
+    return list(itertools.starmap(slice, itertools.pairwise(edges)))
+
+
+def cut(
+    batch: Any, sizes: Sequence[int], part: int, dim: int = 0, by_item: Collection[Any] = ()
+) -> Any:
+    """One part of the batch, where it lies. `by_item` are its lists with an item for each row."""
+    span = spans(sizes)[part]
+    sliced = set(map(id, by_item))
+
+    def take(leaf: Any, _: tree.Path) -> Any:
+        if id(leaf) in sliced:
+            return leaf[span]
+        if isinstance(leaf, PackedSequence):
+            raise DataError("a PackedSequence cannot be split by rows; pack it inside the model")
+        if isinstance(leaf, Shards):
+            return leaf[part]
+        return _slice(leaf, span, dim) if isinstance(leaf, Tensor) else leaf
+
+    return tree.map_leaves(take, batch, lambda node: is_tensor_like(node) or id(node) in sliced)
+
+
+def _slice(tensor: Tensor, span: slice, dim: int) -> Tensor:
+    length = span.stop - span.start
+    if tensor.dim() == 0 or length == tensor.shape[dim]:
+        return tensor
+    if tensor.layout == torch.strided:
+        return tensor.narrow(dim, span.start, length)
+    if tensor.layout == torch.sparse_csr and tensor.dim() == 2 and dim == 0:
+        offsets, columns, values, width = Csr.of(tensor)
+        offsets = offsets[span.start : span.stop + 1]
+        entries = slice(*offsets[[0, -1]].tolist())
+        rows = Csr(offsets - entries.start, columns[entries], values[entries], width)
+        return rows.as_layout("csr")
+    wanted = torch.arange(span.start, span.stop, device=tensor.device)
+    coo = tensor.to_sparse_coo().index_select(dim, wanted).coalesce()
+    if tensor.layout in (torch.sparse_csr, torch.sparse_csc):
+        return coo.to_sparse(layout=tensor.layout)
+    return coo

@@ -1,0 +1,54 @@
+"""`mode=evaluate` and `mode=predict`: a checkpoint's model on `data.test`."""
+
+import logging
+from typing import Any
+
+from trainer.experiment.data import Datasets, summary
+from trainer.experiment.modes.job import Job
+from trainer.experiment.outcome import Outcome
+from trainer.experiment.predictions import prediction_rows
+from trainer.experiment.trained import restore
+from trainer.loop import Trainer
+from trainer.reporting.tables import write_csv
+from trainer.tasks import Task
+
+log = logging.getLogger("trainer")
+
+
+def evaluate(job: Job) -> Outcome:
+    trainer, data = _restore(job)
+    test = _read_test(data, labelled=True)
+    loader = data.loader(test)
+    metrics = {"test": trainer.evaluate(loader)}
+    job.record_provenance({"test": test})
+    job.finish(trainer, [loader], metrics)
+    return Outcome(metrics)
+
+
+def predict(job: Job) -> Outcome:
+    trainer, data = _restore(job)
+    # A task with no `predict` of its own predicts through `step`, which takes targets.
+    test = _read_test(data, labelled=type(trainer.task).predict is Task.predict)
+    loader = data.loader(test)
+    rows = prediction_rows(trainer.predict_batches(loader), trainer.task, data.reader.classes)
+    if job.writes:
+        write_csv(job.folder / "predictions.csv", rows)
+        print(f"Predictions: {job.folder / 'predictions.csv'}")
+    else:
+        for _ in rows:  # Rank 0 needs this rank's share of each batch.
+            pass
+    job.record_provenance({"test": test})
+    job.finish(trainer, [loader], {})
+    return Outcome()
+
+
+def _restore(job: Job) -> tuple[Trainer, Datasets]:
+    data = Datasets(job.config)
+    model, task = restore(job.config, job.read_checkpoint("reader"), data.reader)
+    return job.make_trainer(model, task), data
+
+
+def _read_test(data: Datasets, labelled: bool) -> Any:
+    test = data.read("test", labelled=labelled)
+    log.info(f"Data: {summary('test', test)}, from {data.data.test}.")
+    return test

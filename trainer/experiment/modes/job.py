@@ -1,0 +1,116 @@
+"""What every mode shares: its devices, its folder, and the reports at its start and end."""
+
+import contextlib
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from trainer.checkpoint.folder import Checkpoints, best_file
+from trainer.checkpoint.storage import read_on_host
+from trainer.errors import CheckpointError
+from trainer.experiment import records
+from trainer.experiment.data import summary
+from trainer.experiment.devices import (
+    Traffic,
+    placement_report,
+    plan_rows,
+    rehearsal,
+    show_placement,
+)
+from trainer.experiment.schema import Config
+from trainer.loop import Trainer
+from trainer.parallel.launcher import global_rank, join
+from trainer.parallel.strategies import strategy_named
+from trainer.placement import device_guard, randomness
+from trainer.reporting.tables import show_table
+from trainer.sparse import SparseDataset
+from trainer.tasks import Task
+
+log = logging.getLogger("trainer")
+
+
+@dataclasses.dataclass
+class Job:
+    config: Config
+    folder: Path
+    devices: list[torch.device]
+    plan: list[dict[str, str]]
+    traffic: Traffic | None
+
+    @property
+    def writes(self) -> bool:
+        return global_rank() == 0
+
+    def make_trainer(self, model: nn.Module, task: Task, **options: Any) -> Trainer:
+        config, settings = self.config, dataclasses.asdict(self.config.trainer)
+        if config.simulate and settings["compile"]:
+            log.warning("torch.compile is not rehearsed; going on uncompiled.")
+            settings["compile"] = False
+        placing = {"device_ids": config.device_ids, "strategy": config.strategy}
+        return Trainer(model, task, **placing, **options, **settings)
+
+    def read_checkpoint(self, needed: str) -> dict[str, Any]:
+        """The content of `checkpoint=`, which must have the `needed` entry."""
+        path = str(self.config.checkpoint)
+        content = read_on_host(best_file(Path(path)))[0]
+        if needed not in content:
+            raise CheckpointError(f"checkpoint={path} has no {needed!r} entry; give one from a run")
+        return content
+
+    def record_provenance(self, datasets: Mapping[str, Any]) -> None:
+        if self.writes:
+            data = {part: _facts(part, dataset) for part, dataset in datasets.items()}
+            records.write_provenance(self.folder, self.config, {"devices": self.plan, "data": data})
+
+    def finish(self, trainer: Trainer, loaders: Sequence[Any], metrics: dict[str, Any]) -> None:
+        placement = placement_report(trainer, loaders, self.traffic)
+        if not self.writes:
+            return
+        records.write_json(self.folder / "placement.json", placement)
+        show_placement(placement)
+        if metrics:
+            records.write_json(self.folder / "metrics.json", metrics)
+        if rows := [{"data": part, **values} for part, values in metrics.items() if values]:
+            show_table(rows)
+        print(f"Run folder: {self.folder}")
+
+
+@contextlib.contextmanager
+def start_job(config: Config, folder: Path) -> Iterator[Job]:
+    with contextlib.ExitStack() as stack:
+        simulation = stack.enter_context(rehearsal(config))
+        devices = strategy_named(config.strategy).choose_devices(config.device_ids)
+        stack.enter_context(device_guard(devices[0]))
+        plan = _plan_of_all_ranks(devices) if config.is_distributed else plan_rows(devices, None)
+        job = Job(config, folder, devices, plan, Traffic(simulation) if simulation else None)
+        if job.writes:
+            stack.enter_context(records.sole_writer(folder))
+            if config.resume is None:
+                Checkpoints(folder).require_unused()
+            if config.simulate:
+                print(
+                    "SIMULATED GPUs: placement is checked, but the CPU computes. "
+                    "Timings mean nothing."
+                )
+            show_table(plan)
+        randomness.seed_all(config.seed, devices)
+        yield job
+
+
+def _plan_of_all_ranks(devices: list[torch.device]) -> list[dict[str, str]]:
+    join(devices[0])
+    plans: list[Any] = [None] * dist.get_world_size()
+    dist.all_gather_object(plans, plan_rows(devices, global_rank()))
+    return [row for rows in plans for row in rows]
+
+
+def _facts(part: str, dataset: Any) -> dict[str, Any]:
+    if isinstance(dataset, SparseDataset):
+        return dataset.fingerprint()
+    return {"summary": summary(part, dataset)}

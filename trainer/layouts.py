@@ -1,0 +1,81 @@
+"""torch's sparse tensors, taken apart and put together from parts that are known to be sound."""
+
+import functools
+import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainer.errors import DataError
+
+
+class Csr(NamedTuple):
+    """The parts of a CSR matrix, all on one device. See `SparseRows` for an example."""
+
+    offsets: Tensor
+    columns: Tensor
+    values: Tensor
+    width: int
+
+    @classmethod
+    def of(cls, matrix: Tensor) -> "Csr":
+        if matrix.dim() != 2:
+            raise DataError(f"expected a matrix of rows, but found shape {list(matrix.shape)}")
+        if matrix.layout != torch.sparse_csr:
+            matrix = matrix.to_sparse_csr()
+        return cls(matrix.crow_indices(), matrix.col_indices(), matrix.values(), matrix.shape[1])
+
+    @classmethod
+    def from_arrays(cls, arrays: Sequence[np.ndarray], width: int) -> "Csr":
+        """A batch on the host, which shares the arrays' entries."""
+        offsets, columns, values = arrays
+        offsets = offsets.astype(np.int32, copy=False)
+        tensor = torch.from_numpy
+        return cls(tensor(offsets), tensor(columns), tensor(values), width)
+
+    def with_columns(self, columns: Tensor, width: int) -> "Csr":
+        return Csr(self.offsets, columns.to(self.offsets.dtype), self.values, width)
+
+    def row_numbers(self) -> Tensor:
+        """The row of each entry. Giving the size spares a GPU a wait for the host."""
+        return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.columns))
+
+    def as_layout(self, layout: str) -> Tensor:
+        """A "csr", "coo" or "dense" tensor. Each row's columns must be sorted and distinct."""
+        shape, device = (len(self.offsets) - 1, self.width), self.values.device
+        if layout == "csr":
+            _spend_beta_warning()
+            return torch.sparse_csr_tensor(*self[:3], shape, device=device, check_invariants=False)
+        rows, columns = self.row_numbers().long(), self.columns.long()
+        if layout == "dense":
+            return self.values.new_zeros(shape).index_put_((rows, columns), self.values)
+        return coalesced(torch.stack([rows, columns]), self.values, shape)
+
+
+def coalesced(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """A COO tensor from indices known to be in range, sorted and distinct."""
+    return torch.sparse_coo_tensor(
+        indices,
+        values,
+        list(shape),
+        device=values.device,
+        check_invariants=False,
+        is_coalesced=True,
+    )
+
+
+def row_sparse(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """A tensor that is zero but for `rows`, which are sorted and distinct."""
+    if not len(rows):  # Adding to an empty tensor resizes it, which NumPy's memory does not allow.
+        rows, values = rows.clone(), values.clone()
+    return coalesced(rows.unsqueeze(0), values, shape)
+
+
+@functools.cache
+def _spend_beta_warning() -> None:
+    """torch warns once that CSR is in beta, which our users can do nothing about."""
+    with warnings.catch_warnings(action="ignore"):
+        torch.zeros(1, 1, device="cpu").to_sparse_csr()

@@ -1,0 +1,74 @@
+"""What can be learned from a loader about the batches that it makes."""
+
+from collections.abc import Iterator, Sized
+from typing import Any
+
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    default_collate,
+)
+
+from trainer.batches import Collation
+from trainer.errors import ConfigError, DataError
+from trainer.sparse.collation import collate
+from trainer.sparse.order import OrderedLoader
+
+
+def check_loader(loader: Any) -> None:
+    is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
+    if is_dataset or hasattr(loader, "shape"):
+        raise DataError(
+            f"expected an iterable of batches, but a {type(loader).__name__} gives single "
+            "rows; wrap it in a SparseLoader or a DataLoader, or pass [batch]"
+        )
+    sampler = getattr(loader, "sampler", None)
+    if isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1:
+        raise ConfigError(
+            "the loader has a DistributedSampler, which repeats rows. Remove it: every rank "
+            "must yield the same whole batches, and the trainer takes each rank's rows."
+        )
+
+
+def rereadable(loader: Any) -> Any:
+    """A generator's batches as a list, for when they have to be read once more than it allows."""
+    return list(loader) if isinstance(loader, Iterator) and iter(loader) is loader else loader
+
+
+def starts_afresh(loader: Any) -> bool:
+    """Whether a pass can be left unfinished with no effect on the next."""
+    return isinstance(loader, OrderedLoader | DataLoader | list | tuple)
+
+
+def batch_size_of(loader: Any) -> int | None:
+    if isinstance(loader, OrderedLoader):
+        return loader.batch_size
+    if isinstance(loader, DataLoader) and type(loader.batch_sampler) is BatchSampler:
+        return loader.batch_sampler.batch_size
+    return None
+
+
+def collation_of(loader: Any, index: int) -> Collation:
+    """How the batch at `index` in its epoch, which has just been read, was made."""
+    if not isinstance(loader, OrderedLoader | DataLoader):
+        return Collation()
+    collate_fn = getattr(loader, "collate_fn", collate)
+    rows, batch_size = _rows_in(loader, index), batch_size_of(loader)
+    if collate_fn in (collate, default_collate):
+        return Collation("default", rows, batch_size)
+    return Collation("items" if collate_fn in (list, tuple) else None, rows, batch_size)
+
+
+def _rows_in(loader: Any, index: int) -> int | None:
+    if isinstance(loader, OrderedLoader):
+        return loader.latest_rows
+    batch_size = batch_size_of(loader)
+    if batch_size is None or not getattr(loader, "in_order", True):
+        return None
+    sampler = loader.batch_sampler.sampler
+    if not isinstance(sampler, Sized):  # As with an IterableDataset.
+        return None
+    return min(batch_size, len(sampler) - index * batch_size)

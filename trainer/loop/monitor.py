@@ -1,0 +1,73 @@
+"""The validation metric that chooses the best weights."""
+
+import logging
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from trainer.errors import ConfigError, suggest
+from trainer.loop import loaders
+from trainer.loop.evaluation import Results, evaluate
+from trainer.loop.feed import Feed
+from trainer.loop.settings import Settings
+
+log = logging.getLogger("trainer")
+_TRIAL_BATCHES = 2  # Some metrics cannot be computed from a single row.
+
+
+@dataclass(frozen=True)
+class Monitor:
+    name: str
+    direction: str  # "min" or "max".
+
+    @classmethod
+    def choose(cls, settings: Settings, results: Results) -> Self:
+        """The monitor that the settings ask for, among an evaluation's results."""
+        name = _wanted_name(settings)
+        if name not in results.metrics:
+            hint = suggest(name, results.metrics)
+            raise ConfigError(f"trainer.monitor={name} is not a metric. {hint}")
+        if settings.direction is not None:
+            return cls(name, settings.direction)
+        higher_is_better = results.higher_is_better.get(name)
+        if higher_is_better is None:
+            raise ConfigError(f"trainer.monitor={name} needs trainer.direction: min or max")
+        return cls(name, "max" if higher_is_better else "min")
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        """Read the form that `str` writes and checkpoints hold: "min loss"."""
+        direction, _, name = text.partition(" ")
+        return cls(name, direction)
+
+    def __str__(self) -> str:
+        return f"{self.direction} {self.name}"
+
+    def score(self, metrics: Mapping[str, float]) -> float:
+        """The monitored value, signed so that lower is better."""
+        return -metrics[self.name] if self.direction == "max" else metrics[self.name]
+
+
+def check_monitor(settings: Settings, val: Feed | None) -> None:
+    """Refuse now a monitor that validation will not give.
+
+    Which metrics there are shows only when the task has seen data, so this evaluates a little.
+    """
+    name = _wanted_name(settings)
+    if name == "loss":
+        return
+    if val is None:
+        log.warning(f"trainer.monitor={name} has no effect, as there is no validation data.")
+        return
+    val.loader = loaders.rereadable(val.loader)
+    limit = _TRIAL_BATCHES if loaders.starts_afresh(val.loader) else None
+    with warnings.catch_warnings(action="ignore"):  # Such as that so few rows lack a class.
+        results = evaluate(val, limit)
+        if limit and name not in results.metrics:  # A later batch may give it, as a rare scalar.
+            results = evaluate(val)
+    Monitor.choose(settings, results)
+
+
+def _wanted_name(settings: Settings) -> str:
+    return settings.monitor.removeprefix("val_")

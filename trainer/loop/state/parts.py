@@ -1,0 +1,95 @@
+"""The parts of a snapshot that are not objects of the loop already."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+from torch.nn.parameter import is_lazy
+
+from trainer.errors import CheckpointError
+from trainer.parallel.strategies import Strategy
+from trainer.placement import randomness
+from trainer.sparse import SparseDataset
+
+_DIFFERENCES_SHOWN = 3
+
+
+class Weights:
+    """A module's state, refused with the first few differences before anything is changed."""
+
+    def __init__(self, module: nn.Module, what: str = "model") -> None:
+        self.module, self.what = module, what
+
+    def state_dict(self) -> dict[str, Any]:
+        return self.module.state_dict()
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        old = {name: _shape(value) for name, value in saved.items()}
+        new = {
+            name: old.get(name, "lazy") if is_lazy(value) else _shape(value)  # It fits any shape.
+            for name, value in self.module.state_dict().items()
+        }
+        differences = [
+            f"{name} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"
+            for name in old | new
+            if old.get(name) != new.get(name)
+        ]
+        if differences:
+            shown = "; ".join(differences[:_DIFFERENCES_SHOWN])
+            if len(differences) > _DIFFERENCES_SHOWN:
+                shown += f", and {len(differences) - _DIFFERENCES_SHOWN} more"
+            raise CheckpointError(
+                f"the {self.what} does not fit the checkpoint: {shown}. "
+                f"Build the {self.what} as it was saved."
+            )
+        self.module.load_state_dict(saved)
+
+
+def weights_of(model: nn.Module, task: nn.Module) -> dict[str, Weights]:
+    return {"model": Weights(model), "task": Weights(task, "task")}
+
+
+def _shape(value: Any) -> list[int]:
+    return list(getattr(value, "shape", ()))
+
+
+class RandomState:
+    """The generators of every rank."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy = strategy
+
+    def state_dict(self) -> list[dict[str, Any]]:
+        return self.strategy.all_gather_object(randomness.capture(self.strategy.devices))
+
+    def load_state_dict(self, states: list[dict[str, Any]]) -> None:
+        if self.strategy.rank < len(states):
+            randomness.restore(states[self.strategy.rank], self.strategy.devices)
+
+
+class Fingerprints:
+    """Of the data. Loading restores nothing, but refuses data that has changed."""
+
+    def __init__(self, **loaders: Any) -> None:
+        self.loaders = loaders
+
+    @functools.cached_property
+    def _own(self) -> dict[str, Any]:
+        datasets = {name: getattr(each, "dataset", None) for name, each in self.loaders.items()}
+        return {k: v.fingerprint() for k, v in datasets.items() if isinstance(v, SparseDataset)}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._own
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name in sorted(self._own.keys() & saved.keys()):
+            old, new = saved[name], self._own[name]
+            if old == new:
+                continue
+            before, now = (" x ".join(f"{size:,}" for size in each["shape"]) for each in (old, new))
+            change = "its values or rows differ" if before == now else f"{before} is now {now}"
+            raise CheckpointError(
+                f"the {name} data has changed since the checkpoint ({change}). Resume with the "
+                "same data, or start a new run from these weights with checkpoint=."
+            )

@@ -1,0 +1,43 @@
+"""Which tables can have their gradient summed and applied in one pass, and never written out."""
+
+import inspect
+import logging
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+
+from trainer.loop.step.mode import parameters_of
+from trainer.optim.base import LazyOptimizer
+from trainer.tables import Table, TableLayer
+
+log = logging.getLogger("trainer")
+
+
+def fusable_tables(module: nn.Module, optimizer: Optimizer) -> dict[Tensor, Table]:
+    if not isinstance(optimizer, LazyOptimizer):
+        return {}
+    layers = [part for part in module.modules() if isinstance(part, TableLayer)]
+    # Not `layer.weight`, which a parametrization would compute.
+    weights = {layer._parameters.get("weight") for layer in layers}
+    tables = {each: Table(each) for each in parameters_of(optimizer) if each in weights}
+    if tables and optimizer.reads_gradients and _has_own_step(optimizer):
+        log.warning(
+            f"{type(optimizer).__name__} has its own step, so each table's gradient is written out "
+            "for it, which is slower. If it does not read .grad, give the class "
+            "reads_gradients = False, and pass step's keyword arguments on to super().step."
+        )
+        return {}
+    return tables
+
+
+def _has_own_step(optimizer: Optimizer) -> bool:
+    # torch wraps `step` for its profiler and its schedulers.
+    step = inspect.unwrap(optimizer.step)
+    return getattr(step, "__func__", step) is not inspect.unwrap(LazyOptimizer.step)
+
+
+def has_step_hooks(optimizer: Optimizer) -> bool:
+    """They may read `.grad`. torch has no public way to ask."""
+    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
+    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)

@@ -1,0 +1,87 @@
+"""The gradient of the mean loss over a window of batches and over all ranks, ready to apply."""
+
+import contextlib
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.batches import Shard
+from trainer.loop.settings import Settings
+from trainer.loop.step.mode import parameters_of
+from trainer.loop.tally import Tally
+from trainer.optim.gradients import LayoutAdapter, clip_grad_norm_, scale_grads_
+from trainer.parallel.module import at_least_one
+from trainer.parallel.strategies import Strategy
+from trainer.tables import Table
+
+
+class Gradients:
+    def __init__(
+        self, strategy: Strategy, settings: Settings, optimizer: torch.optim.Optimizer
+    ) -> None:
+        self.strategy, self.optimizer, self.clip_norm = strategy, optimizer, settings.clip_norm
+        self.adapt_layouts = LayoutAdapter(optimizer)
+        self.scaler = None
+        if settings.precision == "fp16":
+            self.scaler = torch.amp.GradScaler(strategy.device.type)
+            self.scaler.scale(torch.zeros((), device=strategy.device))  # For a rank with no rows.
+        is_reworked = settings.accumulate > 1 or self.clip_norm or self.scaler
+        self.are_applied_as_they_come = not (is_reworked or strategy.exchanges_gradients)
+
+    def compute(
+        self, batches: Sequence[list[Shard]], tally: Tally | None, fused: Collection[Table] = ()
+    ) -> tuple[Tensor, Any]:
+        """Leave it in `.grad`, or pending in a `fused` table. Returns the loss's sum and count."""
+        strategy, parameters = self.strategy, parameters_of(self.optimizer)
+        for parameter in parameters:
+            parameter.grad = None
+
+        # The full count is not known yet, so the first batch's stands in and is corrected below.
+        divisor: Any = None
+        loss_sum: Any = 0
+        count: Any = 0
+        for shards in batches:
+            output = strategy.step(shards)
+            if output is None:
+                continue
+            own = output.loss_sum.detach()
+            if divisor is None:
+                divisor, loss_sum, count = at_least_one(output.count), own, output.count
+            else:
+                loss_sum, count = loss_sum + own, count + output.count
+            self._backward(output.loss_sum, divisor, fused)
+            if tally is not None:
+                tally.add(own, output.count, output.scalars)
+
+        if len(batches) > 1 or strategy.world_size > 1:
+            loss_sum, count = strategy.all_reduce_loss(loss_sum, count)
+            if divisor is not None:
+                scale_grads_(parameters, divisor / at_least_one(count))
+            strategy.all_reduce_gradients(parameters)
+        if self.scaler:
+            # The scaler works in place, so each sparse gradient first gets values of its own.
+            scale_grads_([p for p in parameters if p.grad is not None and p.grad.is_sparse], 1)
+            self.scaler.unscale_(self.optimizer)
+        if self.clip_norm:
+            clip_grad_norm_(parameters, self.clip_norm)
+        self.adapt_layouts()
+        return loss_sum, count
+
+    def _backward(self, loss_sum: Tensor, divisor: Any, fused: Collection[Table]) -> None:
+        if self.scaler:
+            loss_sum = self.scaler.scale(loss_sum)
+        # Tables defer only now: a backward pass of the task's own must find them as usual.
+        with contextlib.ExitStack() as stack:
+            for table in fused:
+                stack.enter_context(table.deferring())
+            self.strategy.backward(loss_sum, divisor)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """The loss scaler's."""
+        return self.scaler.state_dict() if self.scaler else None
+
+    def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if self.scaler and state:
+            self.scaler.load_state_dict(state)

@@ -1,0 +1,41 @@
+"""Sorting parameters into an optimizer's groups, by patterns for their names."""
+
+import fnmatch
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from trainer.errors import ConfigError
+
+Groups = Sequence[Mapping[str, Any]]
+
+
+def check_patterns(names: Collection[str], groups: Groups) -> None:
+    """Each must fit a parameter, be it frozen for now."""
+    left = list(names)
+    for group in groups:
+        matched = _matches(left, group)
+        if not matched:
+            raise ConfigError(
+                f"param_groups: match={group.get('match')!r} fits no parameter; "
+                f"those left are {left}"
+            )
+        left = [name for name in left if name not in matched]
+
+
+def group_parameters(parameters: Mapping[str, nn.Parameter], groups: Groups) -> list[Any]:
+    """What an optimizer is made from. A parameter goes to the first group that matches it."""
+    if not groups:
+        return list(parameters.values())
+    left = dict(parameters)
+    chosen = []
+    for group in groups:
+        options = {key: value for key, value in group.items() if key != "match"}
+        if names := _matches(left, group):
+            chosen.append({"params": [left.pop(name) for name in names], **options})
+    return [{"params": list(left.values())}, *chosen] if left else chosen
+
+
+def _matches(names: Collection[str], group: Mapping[str, Any]) -> list[str]:
+    return fnmatch.filter(names, str(group.get("match")))

@@ -1,0 +1,139 @@
+"""A run's optimizer and schedule: making them, growing them, and restoring them."""
+
+import copy
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from trainer.errors import CheckpointError, ConfigError
+from trainer.loop.step.groups import Groups, check_patterns, group_parameters
+from trainer.loop.step.mode import OptimizerMode, has_modes, parameters_of
+from trainer.loop.step.schedule import Schedule
+
+
+class Optimization:
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        make_optimizer: Callable[[Any], Optimizer],
+        make_schedule: Callable[[Optimizer], Schedule],
+        groups: Groups,
+    ) -> None:
+        self._named, self._groups = parameters, groups
+        self._make_optimizer, self._make_schedule = make_optimizer, make_schedule
+        trainable = {name: each for name, each in parameters.items() if each.requires_grad}
+        if not trainable:
+            raise ConfigError("the model has no parameter that requires a gradient")
+        check_patterns(parameters, groups)
+
+        self.optimizer = make_optimizer(group_parameters(trainable, groups))
+        self.mode = OptimizerMode(self.optimizer)
+        closure = inspect.signature(self.optimizer.step).parameters.get("closure")
+        self.needs_closure = closure is not None and closure.default is closure.empty
+        self.steps = 0
+        self._unscheduled = _options(self.optimizer.param_groups)
+        self.schedule = make_schedule(self.optimizer)
+        # What this run was given, to tell at a resume what the user has changed.
+        self._initial: dict[str, Any] = {
+            "kinds": [type(self.optimizer).__name__, type(self.schedule.scheduler).__name__],
+            "sizes": [len(group["params"]) for group in self.optimizer.param_groups],
+            "groups": _options(self.optimizer.param_groups),
+            "scheduler": copy.deepcopy(self.schedule.state_dict()),
+        }
+
+    @property
+    def parameters(self) -> list[Tensor]:
+        return parameters_of(self.optimizer)
+
+    @property
+    def lr(self) -> float:
+        return self.optimizer.param_groups[0]["lr"]
+
+    def count_step(self) -> None:
+        self.steps += 1
+        self.schedule.step()
+
+    def add_parameters(self, names: list[str]) -> list[str]:
+        """Give the optimizer new groups for these. Returns the names that its factory left out."""
+        wanted = {name: self._named[name] for name in names}
+        # Only the factory knows their options, and any state that they start with.
+        trial: Any = self._make_optimizer(group_parameters(wanted, self._groups))
+        if has_modes(trial):
+            trial.train()
+        newcomers, old_count = set(wanted.values()), len(self.optimizer.param_groups)
+        for group in trial.param_groups:
+            if members := [each for each in group["params"] if each in newcomers]:
+                self.optimizer.add_param_group(group | {"params": members})
+                self.optimizer.state.update(
+                    {p: trial.state[p] for p in members if p in trial.state}
+                )
+                newcomers.difference_update(members)
+        self._schedule_groups_from(old_count)
+        return [name for name, parameter in wanted.items() if parameter in newcomers]
+
+    def _schedule_groups_from(self, first: int) -> None:
+        """Bring new groups to the rate that they would have had, had they been there all along."""
+        old, new = self.optimizer.param_groups[:first], self.optimizer.param_groups[first:]
+        self._unscheduled += _options(new)
+        self._initial["sizes"] += [len(group["params"]) for group in new]
+        if self.schedule.counts_steps:  # It has a list entry for each group, so it is made anew.
+            reached = _options(old)
+            for group, start in zip(old, self._unscheduled, strict=False):
+                group.pop("initial_lr", None)
+                group.update(copy.deepcopy(start))
+            self.schedule = self._make_schedule(self.optimizer)
+            self._initial["groups"] += _options(new)
+            self.schedule.run_forward(self.steps)
+            for group, options in zip(old, reached, strict=True):
+                group.update(options)
+            return
+        self._initial["groups"] += _options(new)
+        if self.schedule.follows_metric:
+            start_lr, floors = self._initial["groups"][0]["lr"], self.schedule.scheduler.min_lrs
+            for group in new:
+                group["lr"] *= self.lr / start_lr if start_lr else 1
+                floors.append(floors[0])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "step": self.steps,
+            "optimizer": self.optimizer.state_dict(),
+            "scheduler": self.schedule.state_dict(),
+            "initial_options": self._initial,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Options that this run was given differently from the saved run win over the saved."""
+        old, new = state["initial_options"], self._initial
+        for name, what in (("kinds", "optimizer and scheduler"), ("sizes", "parameter groups")):
+            if old[name] != new[name]:
+                raise CheckpointError(
+                    f"the run's {what} were {old[name]} but are now {new[name]}. Resume with the "
+                    "same, or start a new run from these weights with checkpoint=."
+                )
+        self.steps = state["step"]
+        self.optimizer.load_state_dict(state["optimizer"])
+        groups = zip(self.optimizer.param_groups, old["groups"], new["groups"], strict=True)
+        if self.schedule.counts_steps and old != new:
+            for group, _, now in groups:
+                group.update(now)
+            self.schedule.run_forward(self.steps)
+            return
+        for group, before, now in groups:
+            reached = group["lr"]
+            group.update(_changed(before, now))
+            if self.schedule.follows_metric and before["lr"] not in (now["lr"], 0):
+                group["lr"] = reached / before["lr"] * now["lr"]  # The cuts so far still count.
+        changes = _changed(old["scheduler"], new["scheduler"])
+        self.schedule.load_state_dict(state["scheduler"] | changes)
+
+
+def _options(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return copy.deepcopy([{k: v for k, v in group.items() if k != "params"} for group in groups])
+
+
+def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in now.items() if before.get(name) != value}

@@ -1,0 +1,83 @@
+"""This process's place in a job that a launcher started, and joining that job."""
+
+import os
+import time
+import uuid
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+
+from trainer.errors import ConfigError, TrainingError
+from trainer.placement import resolve_device_ids
+from trainer.placement.devices import CPU
+
+
+def in_job() -> bool:
+    """Whether a launcher such as torchrun started this process as a rank."""
+    return dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
+def local_rank() -> int:
+    """Where no launcher says otherwise, all ranks are taken to be on one machine."""
+    return int(os.environ.get("LOCAL_RANK", global_rank()))
+
+
+def global_rank() -> int:
+    if dist.is_initialized():
+        return dist.get_rank()
+    return int(os.environ["RANK"]) if in_job() else 0
+
+
+def rank_device(device_ids: Sequence[int] | None) -> torch.device:
+    """Local rank `r` uses `device_ids[r]`. With no ids it uses GPU `r`, if there are GPUs."""
+    local = local_rank()
+    if device_ids is None:
+        return resolve_device_ids([local] if torch.cuda.is_available() else [])[0]
+    if (devices := resolve_device_ids(device_ids)) == [CPU]:
+        return CPU
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", max(len(devices), local + 1)))
+    if len(devices) != ranks:
+        raise ConfigError(
+            f"device_ids={list(device_ids)} names {len(devices)} GPU(s), but this machine runs "
+            f"{ranks} rank(s); name one GPU for each rank"
+        )
+    return devices[local]
+
+
+def join(device: torch.device) -> None:
+    """Join the launcher's job, unless the caller has made a process group already."""
+    if dist.is_initialized():
+        return
+    if not in_job():
+        raise ConfigError("strategy='ddp' found no job to join; start this program with torchrun")
+    use_nccl = device.type == "cuda" and dist.is_nccl_available()
+    store, rank, ranks = next(dist.rendezvous("env://"))
+    dist.init_process_group(
+        "cpu:gloo,cuda:nccl" if use_nccl else "gloo",
+        store=dist.PrefixStore(_fresh_prefix(store, rank, ranks), store),
+        rank=rank,
+        world_size=ranks,
+    )
+
+
+def _fresh_prefix(store: dist.Store, rank: int, ranks: int) -> str:
+    """A name that all ranks of this attempt share, and that no earlier attempt has used.
+
+    A restarted job gets the launcher's old store, which still lists the dead ranks' addresses.
+    Restart counts will not do, as they differ between machines.
+    """
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", own)
+        prefix = store.get(f"answer/{own}").decode()
+        store.set(f"{prefix}/heard/{rank}", "yes")
+        return prefix
+    deadline = time.monotonic() + dist.constants.default_pg_timeout.total_seconds()
+    for other in range(1, ranks):
+        while not store.check([f"{own}/heard/{other}"]):  # The first question may be an old one.
+            if time.monotonic() > deadline:
+                raise TrainingError(f"rank {other} did not join the job; see its own output")
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
+            time.sleep(0.01)
+    return own

@@ -1,0 +1,84 @@
+"""A model with its task: what is placed, replicated and run on a shard."""
+
+import contextlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.batches import concatenate
+from trainer.errors import ConfigError
+from trainer.tasks import StepOutput, Task
+
+RESERVED_NAMES = ("loss", "rows")  # Of what the loop itself reports.
+
+
+class ModelWithTask(nn.Module):
+    def __init__(
+        self, model: nn.Module, task: Task, autocast: torch.dtype | None, device_type: str
+    ):
+        super().__init__()
+        self.model, self.task = model, task
+        self.autocast_dtype, self.device_type = autocast, device_type
+        self.__dict__["compiled"] = None  # Not a submodule, or its tensors would count twice.
+
+    def compile_model(self) -> None:
+        self.__dict__["compiled"] = torch.compile(self.model)
+
+    def parameters_by_name(self) -> dict[str, nn.Parameter]:
+        """As users name them: the model's bare, and the task's under `task.`."""
+        return dict(self.model.named_parameters()) | dict(self.task.named_parameters(prefix="task"))
+
+    def forward(self, batch: Any, predict: bool = False) -> Any:
+        model: Any = self.model if self.compiled is None else self.compiled
+        with self._autocast():
+            if predict:
+                return self.task.predict(model, batch)
+            output = self.task.step(model, batch)
+        _check_output(output, self.task)
+        if self.training:  # Only evaluation needs predictions, so they need not leave the device.
+            return StepOutput(output.loss_sum, output.count, scalars=output.scalars)
+        return output
+
+    def _autocast(self) -> contextlib.AbstractContextManager[Any]:
+        if self.autocast_dtype is None:
+            return contextlib.nullcontext()
+        return torch.autocast(self.device_type, self.autocast_dtype)
+
+
+def _check_output(output: Any, task: Task) -> None:
+    if not isinstance(output, StepOutput) or output.loss_sum.dim() != 0:
+        raise ConfigError(
+            f"{type(task).__name__}.step must return StepOutput(loss_sum, count) with a "
+            "scalar loss_sum; sum the loss over the rows"
+        )
+    for name in output.scalars or ():
+        if name in RESERVED_NAMES or str(name).startswith("/"):
+            raise ConfigError(
+                f"{type(task).__name__}.step gives a scalar named {name!r}, but the trainer uses "
+                f"that name itself; give it another, such as 'own_{name.lstrip('/')}'"
+            )
+
+
+def merge(outputs: Sequence[StepOutput], rows: Sequence[Any], device: torch.device) -> StepOutput:
+    """The outputs of shards with these `rows` as one, on `device`."""
+
+    def here(value: Tensor | float) -> Any:
+        return value.to(device) if isinstance(value, Tensor) else value
+
+    counts = [here(output.count) for output in outputs]
+    total = sum(counts)
+    scalars: dict[str, Any] = {}
+    for output, count in zip(outputs, counts, strict=True):
+        for name, value in (output.scalars or {}).items():
+            scalars[name] = scalars.get(name, 0) + here(value) * count / at_least_one(total)
+    predictions = concatenate([output.predictions for output in outputs], device, rows=rows)
+    targets = concatenate([output.targets for output in outputs], device, rows=rows)
+    loss_sum: Any = sum(here(output.loss_sum) for output in outputs)
+    return StepOutput(loss_sum, total, predictions, targets, scalars)
+
+
+def at_least_one(count: Any) -> Any:
+    """A count that is safe to divide by: where nothing was counted, the sum is zero too."""
+    return count + (count == 0)

@@ -1,0 +1,96 @@
+"""What the loop asks of a strategy. It never asks which one it has."""
+
+import abc
+import contextlib
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from trainer.batches import Shard
+from trainer.parallel.module import ModelWithTask
+from trainer.tasks import StepOutput
+
+
+class Strategy(abc.ABC):
+    """Wraps a module that is on `devices[0]` already, runs it, and keeps the ranks in agreement.
+
+    Every rank makes the same calls in the same order. One that has no rows passes no shards.
+    """
+
+    is_distributed: ClassVar[bool]  # Whether each device needs a process, started by a launcher.
+    rank: int
+    world_size: int
+    exchanges_gradients: bool  # If not, a table's gradient need never be written out.
+
+    def __init__(self, module: ModelWithTask, devices: Sequence[torch.device]) -> None:
+        self.module, self.devices, self.device = module, list(devices), devices[0]
+
+    # Placing and wrapping
+
+    @staticmethod
+    @abc.abstractmethod
+    def choose_devices(device_ids: Sequence[int] | None) -> list[torch.device]:
+        """The devices of this process."""
+
+    @property
+    @abc.abstractmethod
+    def places(self) -> list[torch.device | None]:
+        """The device for each part of a global batch; None for a part that another rank runs."""
+
+    @abc.abstractmethod
+    def compile(self) -> None:
+        """`torch.compile` the model, or say why not."""
+
+    @abc.abstractmethod
+    def initialize(self, shards: Sequence[Shard], predict: bool = False) -> None:
+        """Give lazy modules their shapes and weights, from a first batch."""
+
+    # Running a batch
+
+    @abc.abstractmethod
+    def step(self, shards: Sequence[Shard]) -> StepOutput | None:
+        """The task's step over this process's shards, as one output on the first device."""
+
+    @abc.abstractmethod
+    def predict(self, shards: Sequence[Shard]) -> Any:
+        """The task's predictions for this process's shards, or None if it has none."""
+
+    def backward(self, loss_sum: Tensor, divisor: Tensor | float) -> None:
+        """Add the gradient of `loss_sum / divisor` to this process's parameters."""
+        # Starting from 1 / divisor, and not dividing, spares a small model a tenth of its step.
+        if isinstance(divisor, Tensor):
+            loss_sum.backward(torch.ones_like(loss_sum) / divisor)
+        else:
+            loss_sum.backward(torch.full_like(loss_sum, 1 / divisor))
+
+    # Agreeing across ranks
+
+    @abc.abstractmethod
+    def all_reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Leave the sum over all ranks in each `.grad`."""
+
+    @abc.abstractmethod
+    def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
+        """The sums over all ranks, without waiting for the device."""
+
+    @abc.abstractmethod
+    def all_reduce_max(self, number: int) -> int:
+        """The largest of all ranks' numbers."""
+
+    @abc.abstractmethod
+    def all_gather_object(self, value: Any) -> list[Any]:
+        """Every rank's value, in order."""
+
+    @abc.abstractmethod
+    def broadcast_object(self, value: Any) -> Any:
+        """Rank 0's value."""
+
+    @abc.abstractmethod
+    def broadcast_buffers(self) -> None:
+        """Give all ranks rank 0's buffers, such as batch norm's statistics."""
+
+    @abc.abstractmethod
+    def rank_zero_only(self, owner: object, method: str) -> contextlib.AbstractContextManager[Any]:
+        """Surrounds a call that the other ranks do not make, so that it cannot hang them."""

@@ -1,0 +1,87 @@
+"""`strategy=dp`: one process, with a replica in a thread for each device after the first."""
+
+import contextlib
+import logging
+from collections.abc import Sequence
+from typing import Any, final
+
+import torch
+from torch import Tensor
+
+from trainer.batches import Shard, concatenate
+from trainer.parallel import lazy_modules
+from trainer.parallel.data_parallel import Call, DataParallel
+from trainer.parallel.module import ModelWithTask, merge
+from trainer.parallel.strategies.base import Strategy
+from trainer.placement import resolve_device_ids
+from trainer.tasks import StepOutput
+
+log = logging.getLogger("trainer")
+
+
+@final
+class DataParallelStrategy(Strategy):
+    is_distributed = False
+    rank = 0
+    world_size = 1
+
+    def __init__(self, module: ModelWithTask, devices: Sequence[torch.device]) -> None:
+        super().__init__(module, devices)
+        self.exchanges_gradients = len(devices) > 1
+        ids = [device.index for device in devices]
+        self.wrapper = DataParallel(module, ids) if len(devices) > 1 else None
+
+    @staticmethod
+    def choose_devices(device_ids: Sequence[int] | None) -> list[torch.device]:
+        return resolve_device_ids(device_ids)
+
+    @property
+    def places(self) -> list[torch.device | None]:
+        return list(self.devices)
+
+    def compile(self) -> None:
+        if self.wrapper is None:
+            self.module.compile_model()
+        else:  # Compiled code is bound to the original's tensors, so replicas could not use it.
+            log.warning("Going on uncompiled: on several devices, compiling needs strategy=ddp.")
+
+    def initialize(self, shards: Sequence[Shard], predict: bool = False) -> None:
+        batch = shards[0]._replace(device=self.device).moved()
+        lazy_modules.dry_run(self.module, self.device, lambda: self.module(batch, predict))
+
+    def step(self, shards: Sequence[Shard]) -> StepOutput:
+        if self.wrapper is None:
+            return self.module.forward(shards[0].moved())
+        outputs = self.wrapper.run_calls(_calls(shards))
+        return merge(outputs, [shard.rows for shard in shards], self.device)
+
+    def predict(self, shards: Sequence[Shard]) -> Any:
+        if self.wrapper is None:
+            return self.module.forward(shards[0].moved(), predict=True)
+        outputs = self.wrapper.run_calls(_calls(shards, predict=True))
+        return concatenate(outputs, self.device, rows=[shard.rows for shard in shards])
+
+    def all_reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """Autograd has brought the replicas' gradients home already."""
+
+    def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
+        return loss_sum, count
+
+    def all_reduce_max(self, number: int) -> int:
+        return number
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        return [value]
+
+    def broadcast_object(self, value: Any) -> Any:
+        return value
+
+    def broadcast_buffers(self) -> None:
+        """Replicas get the first device's at each call."""
+
+    def rank_zero_only(self, owner: object, method: str) -> contextlib.AbstractContextManager[Any]:
+        return contextlib.nullcontext()
+
+
+def _calls(shards: Sequence[Shard], **options: Any) -> dict[torch.device, Call]:
+    return {shard.device: ((shard.moved(),), options) for shard in shards}

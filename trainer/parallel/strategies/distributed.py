@@ -1,0 +1,162 @@
+"""`strategy=ddp`: a process for each device, on plain `torch.distributed` collectives.
+
+torch's DistributedDataParallel cannot send sparse gradients over NCCL, and hangs when a rank has
+no rows or skips a parameter. Here the ranks first agree, on the host, on what each of them holds.
+"""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, final
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parameter import is_lazy
+
+from trainer.batches import Shard
+from trainer.parallel import lazy_modules
+from trainer.parallel.launcher import join, rank_device
+from trainer.parallel.module import ModelWithTask
+from trainer.parallel.rank_zero import Watchdog, refusing_collectives
+from trainer.parallel.strategies.base import Strategy
+from trainer.placement import map_tensors, named_tensors, to_device
+from trainer.placement.devices import CPU
+from trainer.tables import Table
+from trainer.tasks import StepOutput
+
+_NONE, _DENSE = -1, -2  # Otherwise a gradient is described by its number of sparse rows.
+
+
+@final
+class DistributedStrategy(Strategy):
+    is_distributed = True
+    exchanges_gradients = True
+
+    def __init__(self, module: ModelWithTask, devices: Sequence[torch.device]) -> None:
+        super().__init__(module, devices)
+        join(self.device)
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        # Sizes and flags go between hosts, so that agreeing on them never waits for a GPU.
+        self.hosts = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+        self._watchdog = Watchdog()
+        self._broadcast([tensor for _, tensor in named_tensors(module)])
+
+    @staticmethod
+    def choose_devices(device_ids: Sequence[int] | None) -> list[torch.device]:
+        return [rank_device(device_ids)]
+
+    @property
+    def places(self) -> list[torch.device | None]:
+        return [self.device if rank == self.rank else None for rank in range(self.world_size)]
+
+    def compile(self) -> None:
+        self.module.compile_model()
+
+    def initialize(self, shards: Sequence[Shard], predict: bool = False) -> None:
+        names = list(lazy_modules.uninitialized(self.module))
+        if self.rank == 0:  # It has rows in every batch.
+            batch = shards[0].moved()
+            lazy_modules.dry_run(self.module, self.device, lambda: self.module(batch, predict))
+            lazy_modules.require_initialized(self.module)
+        tensors: dict[str, Any] = dict(named_tensors(self.module))
+        shapes = self.broadcast_object({n: tensors[n].shape for n in names if self.rank == 0})
+        for name, shape in shapes.items():
+            if is_lazy(tensors[name]):
+                tensors[name].materialize(shape)
+        self._broadcast([tensors[name] for name in names])
+
+    def step(self, shards: Sequence[Shard]) -> StepOutput | None:
+        return self.module.forward(shards[0].moved()) if shards else None
+
+    def predict(self, shards: Sequence[Shard]) -> Any:
+        return self.module.forward(shards[0].moved(), predict=True) if shards else None
+
+    def all_reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
+        own = torch.tensor([_describe_gradient(each) for each in parameters], device=CPU)
+        described = torch.stack(self._all_gather(own, self.hosts), dim=1).tolist()
+        dense: dict[torch.dtype, list[Tensor]] = {}
+        for parameter, kinds in zip(parameters, described, strict=True):
+            if _DENSE in kinds:
+                dense.setdefault(parameter.dtype, []).append(parameter)
+            elif max(kinds) != _NONE:
+                counts = [max(kind, 0) for kind in kinds]
+                Table(parameter).all_reduce_gradient(counts, self._all_gather)
+        for group in dense.values():
+            _all_reduce_dense_gradients(group)
+
+    def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
+        sums = torch.zeros(2, device=self.device)
+        sums[0] += loss_sum
+        sums[1] += count
+        dist.all_reduce(sums)
+        return sums[0], sums[1]
+
+    def all_reduce_max(self, number: int) -> int:
+        box = torch.tensor([number], device=CPU)
+        dist.all_reduce(box, dist.ReduceOp.MAX, self.hosts)
+        return int(box)
+
+    def all_gather_object(self, value: Any) -> list[Any]:
+        values: list[Any] = [None] * self.world_size
+        # On the host first, or each rank would unpickle tensors onto the sender's GPU.
+        dist.all_gather_object(values, map_tensors(_host_copy, to_device(value, CPU)), self.hosts)
+        return values
+
+    def broadcast_object(self, value: Any) -> Any:
+        box = [to_device(value, CPU)]
+        dist.broadcast_object_list(box, src=0, group=self.hosts, device=CPU)
+        return box[0]
+
+    def broadcast_buffers(self) -> None:
+        self._broadcast(list(self.module.buffers()))
+
+    @contextlib.contextmanager
+    def rank_zero_only(self, owner: object, method: str) -> Iterator[None]:
+        if self.world_size == 1:
+            yield
+            return
+        caller = f"{type(owner).__name__}.{method}"
+        hosts, self.hosts = self.hosts, None  # So that our own collectives are refused too.
+        try:
+            with refusing_collectives(caller), self._watchdog.watching(caller):
+                yield
+        finally:
+            self.hosts = hosts
+
+    def _all_gather(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
+        parts = [torch.empty_like(tensor) for _ in range(self.world_size)]
+        dist.all_gather(parts, tensor, group)
+        return parts
+
+    @torch.no_grad()
+    def _broadcast(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            # A sparse buffer is a constant of the model.
+            if not is_lazy(tensor) and tensor.layout == torch.strided:
+                packed = tensor.detach().resolve_conj().contiguous()
+                dist.broadcast(packed, src=0)
+                if tensor.is_conj() or not tensor.is_contiguous():
+                    tensor.copy_(packed)
+
+
+def _host_copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()  # A view would be pickled with all its storage.
+
+
+def _describe_gradient(parameter: Tensor) -> int:
+    grad = parameter.grad
+    if grad is None:
+        return _NONE
+    if grad.is_sparse and grad.sparse_dim() == 1:
+        return Table(parameter).count_gradient_rows()
+    return _DENSE
+
+
+def _all_reduce_dense_gradients(parameters: list[Tensor]) -> None:
+    """In one collective. A rank that has no gradient for a parameter adds zeros."""
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+    flat = torch.cat([grad.flatten() for grad in grads])
+    dist.all_reduce(flat)
+    sums = flat.split([parameter.numel() for parameter in parameters])
+    for parameter, total in zip(parameters, sums, strict=True):
+        parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape))

@@ -1,0 +1,8 @@
+"""Parameters that are read by rows, from lookup to update."""
+
+from trainer.tables.gradients import sum_repeats
+from trainer.tables.layers import TableLayer, leave_table_behind, reads_by_rows
+from trainer.tables.product import product
+from trainer.tables.table import Table
+
+__all__ = ["Table", "TableLayer", "leave_table_behind", "product", "reads_by_rows", "sum_repeats"]

@@ -1,0 +1,88 @@
+"""The modules whose `weight` is a table, and their replicas, which leave it where it is."""
+
+import copy
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.layouts import Csr
+from trainer.tables.product import product
+from trainer.tables.table import Table
+
+
+class TableLayer(nn.Module):
+    """The base of a layer that reads `weight` by rows. The trainer treats all of them alike."""
+
+    weight: nn.Parameter
+    # In a replica that fetches only the rows it needs: the original's weight.
+    remote_weight: Callable[[], Tensor] | None = None
+
+    def gather(self, x: Tensor) -> tuple[Csr, Tensor]:
+        """`x` narrowed to the columns that it uses, and their rows of `weight`."""
+        weight = self.weight if self.remote_weight is None else self.remote_weight()
+        return Table(weight).gather(Csr.of(x))
+
+    # The compiler cannot trace sparse tensors. The public `disable` would import it at once.
+    @torch._disable_dynamo
+    def _multiply(self, x: Tensor) -> Tensor:
+        """`x @ weight`, for a sparse `x`."""
+        if self.remote_weight is not None:
+            return product(*self.gather(x))
+        weight = self.weight
+        if weight.is_leaf or self._has_copied_weight():
+            return Table(weight).multiply(Csr.of(x))
+        # A computed weight, as from a parametrization, needs a dense gradient to pass back.
+        return product(Csr.of(x), weight)
+
+    def _has_copied_weight(self) -> bool:
+        own = vars(self).get("_former_parameters", self._parameters)  # In torch's own replicas.
+        return "_is_replica" in vars(self) and "weight" in own
+
+
+def reads_by_rows(module: nn.Module) -> bool:
+    if module._parameters.get("weight") is None:
+        return False
+    if type(module) in (nn.Embedding, nn.EmbeddingBag):
+        return bool(module.sparse) and module.max_norm is None and module.padding_idx is None
+    return isinstance(module, TableLayer)
+
+
+def leave_table_behind(
+    original: nn.Module, replica: Any, weight: Tensor, fetch_whole: Callable[[], Tensor]
+) -> None:
+    """Make `replica` fetch from `weight`, on the original's device, only the rows that it uses."""
+    replica._parameters = _WeightOnDemand(replica._parameters)
+    replica._parameters.fetch = fetch_whole
+    if isinstance(original, TableLayer):
+        replica.remote_weight = lambda: weight
+    else:
+        replica.forward = functools.partial(_embed, original, Table(weight))
+
+
+class _WeightOnDemand(dict[str, Any]):
+    """A table's parameters in a replica. Code that asks for the whole weight still gets it."""
+
+    fetch: Callable[[], Tensor]
+
+    def __getitem__(self, name: str) -> Any:
+        if name == "weight" and super().__getitem__(name) is None:
+            self[name] = self.fetch()
+        return super().__getitem__(name)
+
+    def items(self) -> Iterator[tuple[str, Any]]:  # type: ignore[override]
+        return ((name, self[name]) for name in self)
+
+    def values(self) -> Iterator[Any]:  # type: ignore[override]
+        return (self[name] for name in self)
+
+
+def _embed(embedding: Any, table: Table, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Run torch's own layer over just the rows in use."""
+    rows, positions = input.unique(return_inverse=True)
+    narrow = copy.copy(embedding)
+    narrow._parameters = {"weight": table.take_rows(rows.long())}
+    narrow.sparse = False
+    return narrow.forward(positions.to(input.dtype), *args, **kwargs)

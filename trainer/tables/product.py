@@ -1,0 +1,71 @@
+"""A sparse matrix times a dense one, and taking rows of a dense one, under autograd."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainer.backends import RowGradient, backend_for
+from trainer.errors import DataError
+from trainer.layouts import Csr, row_sparse
+from trainer.tables.gradients import as_dense
+
+# Turns a weight's gradient into what autograd is given for it.
+Deliver = Callable[[RowGradient, Tensor], Tensor | None]
+
+
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, matrix: Csr, deliver: Deliver) -> Tensor:
+        backend = backend_for(weight, matrix.values)
+        backend.check(matrix)
+        # Saved torch's way, so that changing the batch in place is noticed.
+        ctx.save_for_backward(matrix.offsets, matrix.columns, matrix.values)
+        ctx.weight, ctx.width, ctx.backend, ctx.deliver = weight, matrix.width, backend, deliver
+        return backend.multiply(matrix, weight)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, None]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError("a sparse product has no second derivative; use dense input")
+        offsets, columns, values = ctx.saved_tensors
+        matrix = Csr(offsets, columns, values, ctx.width)
+        gradient = ctx.backend.gradient(matrix, upstream.contiguous())
+        return ctx.deliver(gradient, ctx.weight), None, None
+
+
+def product(matrix: Csr, weight: Tensor, deliver: Deliver = as_dense) -> Tensor:
+    """`matrix @ weight`, always in the weight's precision: autocast has no sparse kernels."""
+    if weight.dim() != 2 or weight.shape[0] != matrix.width:
+        raise DataError(
+            f"a batch of {matrix.width:,} columns cannot multiply a weight of shape "
+            f"{list(weight.shape)}; the weight must be (in_features, out_features)"
+        )
+    if matrix.values.dtype != weight.dtype or not matrix.values.is_contiguous():
+        matrix = matrix._replace(values=matrix.values.to(weight.dtype).contiguous())
+    if matrix.values.requires_grad:  # Learned values need a gradient that only torch's op gives.
+        return F.embedding_bag(
+            matrix.columns,
+            weight,
+            matrix.offsets,
+            mode="sum",
+            sparse=deliver is not as_dense,
+            per_sample_weights=matrix.values,
+            include_last_offset=True,
+        )
+    return _Product.apply(weight, matrix, deliver)
+
+
+class TakeRows(torch.autograd.Function):
+    """Sorted, distinct rows of a weight, brought to the device of `rows`. Only they travel."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows, ctx.shape = rows.to(weight.device), weight.shape
+        return weight.index_select(0, ctx.rows).to(rows.device)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
+        return row_sparse(ctx.rows, upstream.to(ctx.rows.device), ctx.shape), None
