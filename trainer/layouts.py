@@ -24,6 +24,10 @@ class Csr(NamedTuple):
     def of(cls, matrix: Tensor) -> "Csr":
         if matrix.dim() != 2:
             raise DataError(f"expected a matrix of rows, but found shape {list(matrix.shape)}")
+        if matrix.is_sparse and matrix.is_coalesced():
+            # Its own entries, whose changes autograd notices. The conversion's alias them unseen.
+            offsets = matrix.to_sparse_csr().crow_indices()
+            return cls(offsets, matrix.indices()[1], matrix.values(), matrix.shape[1])
         if matrix.layout != torch.sparse_csr:
             matrix = matrix.to_sparse_csr()
         return cls(matrix.crow_indices(), matrix.col_indices(), matrix.values(), matrix.shape[1])

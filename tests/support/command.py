@@ -87,11 +87,15 @@ def _child(arguments, log):
     main()
 
 
-def start_child(arguments, log):
-    """A real process, forked from one that has done the slow imports."""
+def quick_processes():
+    """Makes real processes, forked from one that has done the slow imports."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__, "torch._dynamo", "torchmetrics", "numba"])
-    child = context.Process(target=_child, args=([str(each) for each in arguments], log))
+    return context
+
+
+def start_child(arguments, log):
+    child = quick_processes().Process(target=_child, args=([str(each) for each in arguments], log))
     child.start()
     return child
 

@@ -29,14 +29,14 @@ def concatenate(
         if len(parts) > 1 and rows and _have_an_item_for_each_row(parts, rows):
             return type(first)(join([item]) for item in itertools.chain(*parts))
         if tree.children_of(first) is not None:
-            return _join_containers(parts)
+            return join_containers(parts)
+        if all(_is_same(part, first) for part in parts):
+            return first
         if _holds_tensors(first):  # Such as a key-value cache. torch rebuilds it like this.
             return type(first)(map(join, zip(*parts, strict=True)))
-        if not all(_is_same(part, first) for part in parts[1:]):
-            raise _differing(parts)
-        return first
+        raise _differing(parts)
 
-    def _join_containers(parts: Sequence[Any]) -> Any:
+    def join_containers(parts: Sequence[Any]) -> Any:
         children: list[Any] = [tree.children_of(part) for part in parts]
         if any(each.keys() != children[0].keys() for each in children):
             raise _differing(parts)
@@ -73,7 +73,7 @@ def _holds_tensors(node: Any) -> bool:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    return one is other or (one == other) is True
+    return one is other or (not _holds_tensors(one) and (one == other) is True)
 
 
 def _differing(parts: Sequence[Any]) -> DataError:

@@ -50,12 +50,14 @@ def evaluate(feed: Feed, limit: int | None = None) -> Results:
     return Results(strategy.broadcast_object(results), {"loss": False} | computed.higher_is_better)
 
 
-def predict(feed: Feed) -> Iterator[Any]:
-    """Each batch's predictions, on the CPU."""
+def predict(feed: Feed) -> Iterator[tuple[Any, int | None]]:
+    """Each batch's predictions, on the CPU, and its rows if they are known."""
     strategy = feed.strategy
     with _evaluating(strategy):
         for shards in _batches(feed, predict=True):
-            yield from _from_all_ranks(strategy, strategy.predict(shards), CPU)
+            predictions = strategy.predict(shards)
+            own = None if predictions is None else (predictions, _rows_in(shards))
+            yield from _from_all_ranks(strategy, own, CPU)
 
 
 @contextlib.contextmanager
@@ -79,12 +81,15 @@ def _batches(feed: Feed, predict: bool = False) -> Iterator[list[Shard]]:
         yield shards
 
 
+def _rows_in(shards: Sequence[Shard]) -> int | None:
+    known = [shard.rows for shard in shards if shard.rows is not None]
+    return sum(known) if len(known) == len(shards) else None
+
+
 def _count_rows(shards: Sequence[Shard], output: StepOutput, task: Task) -> Any:
     """The task's own count stands in where only the task knows what a row is."""
-    rows = [shard.rows for shard in shards]
-    if None in rows or task.defines_split or not task.splittable:
-        return output.count
-    return sum(filter(None, rows))
+    rows = _rows_in(shards)
+    return output.count if rows is None or task.defines_split or not task.splittable else rows
 
 
 def _from_all_ranks(strategy: Strategy, own: Any, device: torch.device) -> list[Any]:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.batches import concatenate, count_rows
+from trainer.batches import concatenate
 from trainer.errors import ConfigError, PlacementError
 from trainer.events import Callback
 from trainer.loop import checks, evaluation
@@ -116,13 +116,16 @@ class Trainer:
 
     def predict(self, loader: Iterable[Any]) -> Any:
         """The task's scores for every row, in order, on the CPU."""
-        outputs = list(self.predict_batches(loader))
-        return concatenate(outputs, CPU, rows=[count_rows(output) for output in outputs])
+        with self._checked():
+            batches = list(evaluation.predict(Feed(loader, self.strategy)))
+        predictions, rows = zip(*batches, strict=True)
+        return concatenate(predictions, CPU, rows=rows)
 
     def predict_batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """As `predict`, a batch at a time. Gradients are off until the iterator is finished."""
         with self._checked():
-            yield from evaluation.predict(Feed(loader, self.strategy))
+            for predictions, _ in evaluation.predict(Feed(loader, self.strategy)):
+                yield predictions
 
     def _prepare(self, train: Iterable[Any], val: Iterable[Any] | None, resume: str | None) -> Run:
         """Make the run's parts, and restore them if it is resumed."""

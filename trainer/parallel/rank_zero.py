@@ -53,7 +53,11 @@ class _AloneIn:
             )
         return getattr(self._group, name)
 
-    # torch keeps what it knows of a group in dicts.
+    # torch checks a group's class, and keeps what it knows of the group in dicts.
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self._group)
+
     def __hash__(self) -> int:
         return hash(self._group)
 
