@@ -3,23 +3,26 @@
     scripts/python --peers scripts/bench_step.py [--device cuda:0] [--threads 1] [--plot FILE]
 
 Every contender starts from the same weights, sees the same rows, and runs Adagrad. Their weights
-are compared after five steps, before anything is timed.
+are compared after five steps, before anything is timed. `--baseline FOLDER` adds the trainer of
+another checkout, such as the last release's.
 """
 
 import argparse
+import functools
 import gc
 import statistics
 
 import torch
-from benchmarks import peers, workload
+from benchmarks import baseline, peers, workload
 from benchmarks.report import geometric_mean, machine, print_table
 
-OURS = "placed-trainer"
+OURS, BASELINE = "placed-trainer", "Baseline"
 TARGETS = {
-    "Lightning, DataLoader, dense optimizer": ["Lightning"],
-    "Hand-written sparse EmbeddingBag loop": ["EmbeddingBag loop"],
     "Best hand-written loop in each cell": ["EmbeddingBag loop", "Dense-optimizer loop"],
     "FBGEMM fused embedding": ["FBGEMM"],
+    "Hand-written sparse EmbeddingBag loop": ["EmbeddingBag loop"],
+    "Lightning with our loader, layer and optimizer": ["Lightning"],
+    "The other checkout": [BASELINE],
 }
 
 
@@ -52,7 +55,7 @@ def plot(results, path):
     figure = Figure(figsize=(9, 4.6), layout="constrained")
     axes = figure.add_subplot()
     names = list(next(iter(results.values())))
-    for name, marker in zip(names, "oDs^vP", strict=False):
+    for name, marker in zip(names, "oDs^vPX", strict=False):
         times = [row[name] for row in results.values()]
         axes.plot(times, list(results), marker, label=name, markersize=9 if name == OURS else 6)
     axes.set(xscale="log", xlabel="milliseconds for a step (lower is better)")
@@ -72,6 +75,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=0.4, help="for each timing")
     parser.add_argument("--only", nargs="*", help="the peers to run; all by default")
     parser.add_argument("--plot", help="where to save the picture")
+    parser.add_argument("--baseline", help="another checkout of this project to time")
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
 
@@ -82,6 +86,9 @@ def main():
         runs_here = options.device.type == "cpu" or name != "FBGEMM"
         if runs_here and (options.only is None or name in options.only):
             contenders[name] = make
+    if options.baseline:
+        package = baseline.import_trainer(options.baseline)
+        contenders[BASELINE] = functools.partial(baseline.Baseline, package)
     results = {}
     for cell in workload.cells(options.device):
         check_same_update(cell, contenders)
@@ -97,8 +104,8 @@ def main():
     for title, names in TARGETS.items():
         if all(name in contenders for name in names):
             ratios = [min(row[name] for name in names) / row[OURS] for row in results.values()]
-            spread = f"{min(ratios):.1f}x to {max(ratios):.1f}x"
-            summary.append([title, f"{geometric_mean(ratios):.1f}x", spread])
+            spread = f"{min(ratios):.2f}x to {max(ratios):.2f}x"
+            summary.append([title, f"{geometric_mean(ratios):.2f}x", spread])
     print_table(["Speed-up over", "Geometric mean", "Range"], summary)
     if options.plot:
         plot(results, options.plot)

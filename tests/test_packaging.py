@@ -16,6 +16,7 @@ for path in schema.CONF.glob("*/*.yaml"):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_an_installed_copy_runs_in_an_unrelated_folder(tmp_path, source):
     site, elsewhere = tmp_path / "site", tmp_path / "elsewhere"
     elsewhere.mkdir()

@@ -10,7 +10,6 @@ import logging
 import time
 import warnings
 
-import scipy.sparse
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -39,15 +38,18 @@ class Clock:
 
 
 class Ours:
+    package = trainer
+
     def __init__(self, cell):
         self.cell = cell
-        self.dataset = _dataset(cell.width)
-        self.layer = trainer.SparseLinear(cell.width, cell.outputs)
+        self.dataset = _dataset(self.package, cell.width)
+        self.layer = self.package.SparseLinear(cell.width, cell.outputs)
         self.layer.weight.data.copy_(cell.initial_table())
         self.model = nn.Sequential(self.layer, cell.head()) if cell.hidden else self.layer
 
     def run(self, steps, warm_up=2):
         cell, clock = self.cell, Clock(self.cell.device, steps, warm_up)
+        trainer = self.package
 
         class Timer(trainer.Callback):
             def on_step(self, event):
@@ -74,9 +76,9 @@ class OursTwiceTheThreads(Ours):
             torch.set_num_threads(threads)
 
 
-@functools.lru_cache(maxsize=1)
-def _dataset(width):
-    return trainer.SparseDataset(*make_data(width))
+@functools.lru_cache(maxsize=2)
+def _dataset(package, width):
+    return package.SparseDataset(*make_data(width))
 
 
 class HandLoop:
@@ -157,54 +159,48 @@ class Fbgemm(HandLoop):
         return self.bags(columns.long(), offsets.long(), values)[:, : self.cell.outputs]
 
 
-class Lightning(HandLoop):
-    """A DataLoader over SciPy rows, `torch.sparse.mm`, and a dense optimizer. No logging."""
-
-    def make_optimizer(self):
-        return torch.optim.Adagrad([self.table, *self.dense], LEARNING_RATE)
-
-    def collate(self, samples):
-        rows = scipy.sparse.vstack([row for row, _ in samples], format="csr")
-        x = torch.sparse_csr_tensor(rows.indptr, rows.indices, rows.data, rows.shape)
-        return x, torch.stack([label for _, label in samples])
+class Lightning(Ours):
+    """Our loader, layer and optimizer under Lightning's loop, with no logging."""
 
     def run(self, steps, warm_up=2):
         import lightning
 
         logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
-        peer, clock = self, Clock(self.device, steps, warm_up)
-        x = scipy.sparse.csr_matrix(self.x)
-
-        class Rows(torch.utils.data.Dataset):
-            def __getitem__(self, index):
-                return x[index], peer.y[index]
+        cell, clock = self.cell, Clock(self.cell.device, steps, warm_up)
 
         class Module(lightning.LightningModule):
+            def __init__(self, model):
+                super().__init__()
+                self.model = model
+
             def training_step(self, batch, index):
-                return peer.loss(torch.sparse.mm(batch[0], peer.table), batch[1])
+                x, y = batch
+                return F.binary_cross_entropy_with_logits(self.model(x)[:, 0], y.float())
 
             def configure_optimizers(self):
-                return peer.optimizer
+                return trainer.optim.Adagrad(self.parameters(), LEARNING_RATE)
+
+            def transfer_batch_to_device(self, batch, device, index):
+                return batch  # The loader has built it there.
 
             def on_train_batch_end(self, outputs, batch, index):
-                clock.after(index + 1)
+                clock.after(self.global_step)
 
-        order = [rows.tolist() for rows in itertools.islice(self.cell.batches(), clock.total)]
-        loader = torch.utils.data.DataLoader(Rows(), batch_sampler=order, collate_fn=self.collate)
-        is_gpu = self.device.type == "cuda"
+        loader = trainer.SparseLoader(self.dataset, cell.batch_size, cell.device, shuffle=True)
+        is_gpu = cell.device.type == "cuda"
         with warnings.catch_warnings(action="ignore"):
             lightning.Trainer(
-                accelerator=self.device.type,
-                devices=[self.device.index or 0] if is_gpu else 1,
-                max_epochs=1,
+                accelerator=cell.device.type,
+                devices=[cell.device.index or 0] if is_gpu else 1,
+                max_steps=clock.total,
                 barebones=True,
-            ).fit(Module(), loader)
-        return clock.result(self.table)
+            ).fit(Module(self.model), loader)
+        return clock.result(self.layer.weight)
 
 
 PEERS = {
-    "Lightning": Lightning,
     "EmbeddingBag loop": EmbeddingBagLoop,
     "Dense-optimizer loop": DenseOptimizerLoop,
     "FBGEMM": Fbgemm,
+    "Lightning": Lightning,
 }

@@ -105,6 +105,7 @@ def test_an_absent_device_shows_the_placement_to_use(path):
     assert torch.load(path, weights_only=True)["w"].tolist() == [1, 1]
 
 
+@pytest.mark.slow
 def test_every_flipped_bit_and_every_truncation_is_refused(path):
     save_checkpoint({"w": torch.arange(4.0), "step": 3}, path)
     whole = path.read_bytes()

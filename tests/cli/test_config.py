@@ -6,6 +6,7 @@ from trainer.experiment.schema import CONF
 
 
 def test_the_default_run_learns_and_writes_its_files(cli):
+    cli.has_plots = True
     run = cli()
     assert "synthetic" in run.out and run.out.index("role") < run.out.index("step")
     assert run.metrics["test"].keys() == {"loss", "rows", "accuracy", "auroc"}

@@ -37,6 +37,7 @@ def wait_for(condition, child):
         time.sleep(0.0005)
 
 
+@pytest.mark.slow
 def test_twenty_kills_change_no_bit(cli):
     arguments = [*NOISY, "data.rows=4000", "data.features=20000", "data.batch_size=16"]
     arguments += ["trainer.max_epochs=4", "trainer.checkpoint_every=3", "trainer.eval_every=40"]
@@ -168,6 +169,7 @@ def test_a_stored_config_is_not_evaluated(cli, monkeypatch):
     )
 
 
+@pytest.mark.slow
 def test_every_checkpoint_opens_with_torch_alone(cli):
     devices = "device_ids=[1,0]", "simulate=true", "trainer.precision=fp16"
     run = cli(*SMALL, *NOISY, *devices, "optimizer=adam")

@@ -25,6 +25,7 @@ def test_the_table_is_best_first_and_a_failure_loses_nothing(cli, monitor):
     assert "optimizer.lr is -1" in rows[2]["error"] and "val_loss" in run.out
 
 
+@pytest.mark.slow
 def test_two_values_on_two_ranks_are_two_jobs(cli):
     run = sweep(cli, "-m", "optimizer.lr=0.01,0.1", "strategy=ddp", "processes=2")
     assert run.code == 0 and run.out.count("Run folder") == run.out.count("rank 1:") == 2
@@ -32,6 +33,7 @@ def test_two_values_on_two_ranks_are_two_jobs(cli):
     assert [config["optimizer"]["lr"] for config in configs] == [0.01, 0.1]
 
 
+@pytest.mark.slow
 def test_optuna_beats_a_poor_learning_rate(cli):
     poor = cli(*SMALL, "optimizer.lr=0.0001").metrics["val"]["loss"]
     search = "search=optuna", "hydra.sweeper.n_trials=6", "hydra.sweep.dir=sweep"
@@ -41,6 +43,7 @@ def test_optuna_beats_a_poor_learning_rate(cli):
     assert len(rows) == 6 and best == float(rows[0]["val_loss"]) < poor - 0.05
 
 
+@pytest.mark.slow
 def test_submitit_runs_each_job_in_a_process(tmp_path):
     python(
         "-m", "trainer", *SMALL, "cluster=local", "seed=1,2", "hydra.sweep.dir=sweep", cwd=tmp_path

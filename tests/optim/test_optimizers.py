@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from tests.support.data import csr, matrix
 from trainer import SparseLinear, optim
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, DataError
 from trainer.tables import Table
 
 RULES = [
@@ -120,6 +120,20 @@ def test_warmup_then_cosine():
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step(), scheduler.step()
     assert rates == pytest.approx([1, 2, 2, 1 + 0.5**0.5, 1, 1 - 0.5**0.5, 0])
+
+
+def test_a_profiler_sees_the_step():
+    optimizer = optim.SGD([nn.Parameter(torch.zeros(1))])
+    with torch.autograd.profiler.profile() as profile:
+        optimizer.step()
+    assert "Optimizer.step#SGD.step" in [event.name for event in profile.function_events]
+
+
+def test_a_gradient_with_a_row_outside_the_table_never_reaches_a_kernel():
+    weight = nn.Parameter(torch.ones(3, 8))
+    weight.grad = torch.sparse_coo_tensor([[3]], torch.ones(1, 8), (3, 8), check_invariants=False)
+    with pytest.raises(DataError, match=r"outside 0\.\.2"):
+        optim.SGD([weight]).step()
 
 
 def test_bad_options_are_named():

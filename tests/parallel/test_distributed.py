@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from tests.support import user_code
 from tests.support.command import SMALL, Result, environment
 from tests.support.data import dataset, sgd, weights
+from tests.support.ranks import on_ranks
 from trainer import SparseDataset, SparseLoader, Trainer
 from trainer.models import FactorizationMachine
 from trainer.readers import DatasetLoader
@@ -95,9 +96,8 @@ def outcomes(strategy, rank=0):
     return results
 
 
-def run_rank(rank, ranks, folder):
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=ranks)
+def run_rank():
+    rank = dist.get_rank()
     random.seed(rank)
     seen = []
     model = user_code.cnn()
@@ -107,7 +107,6 @@ def run_rank(rank, ranks, folder):
     Trainer(model, Classification(), device_ids=[], strategy="ddp", max_epochs=1).fit(
         DataLoader(Buffered(), 4)
     )
-    torch.save(seen, f"{folder}/seen{rank}.pt")
     results, sent, gather = outcomes("ddp", rank), [], dist.all_gather
     dist.all_gather = lambda parts, part, *rest: (
         sent.append(part.nbytes) or gather(parts, part, *rest)
@@ -116,21 +115,19 @@ def run_rank(rank, ranks, folder):
     Trainer(table, Classification(), device_ids=[], strategy="ddp", max_steps=1).fit(
         DatasetLoader(user_code.sequences())
     )
-    torch.save((results, sum(sent), table[0].weight.grad.is_sparse), f"{folder}/{rank}.pt")
-    dist.destroy_process_group()
+    return seen, results, sum(sent), table[0].weight.grad.is_sparse
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_equal_one_process_and_count_each_row_once(tmp_path, ranks):
-    torch.multiprocessing.spawn(run_rank, (ranks, tmp_path), nprocs=ranks)
-    seen = [row for rank in range(ranks) for row in torch.load(tmp_path / f"seen{rank}.pt")]
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_ranks_equal_one_process_and_count_each_row_once(ranks):
+    by_rank = on_ranks(run_rank, ranks=ranks)
+    seen = [row for rows, *_ in by_rank for row in rows]
     assert len(seen) == len(set(seen)) == 21
     expected = outcomes("dp")
     assert {(metrics["rows"], len(scores)) for _, metrics, scores in expected.values()} == {
         (21, 21)
     }
-    for rank in range(ranks):
-        results, sent, is_sparse = torch.load(tmp_path / f"{rank}.pt")
+    for _, results, sent, is_sparse in by_rank:
         assert_close(results, expected, atol=1e-5, rtol=1e-4)
         assert is_sparse and 0 < sent < 1000  # 20 rows of a 3.2 MB table.
 
@@ -138,6 +135,7 @@ def test_ranks_equal_one_process_and_count_each_row_once(tmp_path, ranks):
 @pytest.mark.parametrize(
     "ranks", [["processes=2"], ["processes=3"], ["+device_ids=[1,0]", "simulate=true"]]
 )
+@pytest.mark.slow
 def test_a9a_matches_one_process(cli, data_dir, ranks):
     a9a = ["data=libsvm", f"data.train={data_dir}/a9a/a9a", f"data.test={data_dir}/a9a/a9a.t"]
     a9a.append("trainer.max_epochs=2")
@@ -152,6 +150,7 @@ def test_a9a_matches_one_process(cli, data_dir, ranks):
         assert [(row["rank"], row["device"]) for row in rows] == [(0, "cuda:1"), (1, "cuda:0")]
 
 
+@pytest.mark.slow
 def test_resume_under_another_strategy_and_predict_on_ranks(cli):
     expected, run = cli(*SMALL), cli(*SMALL, "trainer.max_steps=3")
     resume = f"resume={run.folder}"
@@ -167,6 +166,7 @@ def test_resume_under_another_strategy_and_predict_on_ranks(cli):
 @pytest.mark.parametrize(
     ("how", "message"), [("kill", "rank 1 died (SIGKILL)"), ("raise", "rank one's own error")]
 )
+@pytest.mark.slow
 def test_a_dying_rank_ends_the_job_with_its_error(cli, how, message):
     before = set(psutil.Process().children())
     fault = "model.marker=marker", "model.call=3", f"model.how={how}"
@@ -185,6 +185,7 @@ def test_a_mistake_in_the_ranks_is_one_message(cli):
     )
 
 
+@pytest.mark.slow
 def test_a_signal_to_the_launcher_saves_every_rank(tmp_path):
     arguments = [
         *SMALL,
@@ -211,6 +212,7 @@ def test_a_signal_to_the_launcher_saves_every_rank(tmp_path):
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, 10)[1])
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_survive_a_killed_rank(cli):
     arguments = [*SMALL, FRAGILE, "strategy=ddp", "trainer.checkpoint_every=2", "device_ids=[]"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]

@@ -84,6 +84,7 @@ def features(dataset):
     return matrix
 
 
+@pytest.mark.slow
 def test_banking77_reaches_its_reference_score(data_dir):
     reader = TableReader("classes", label="category", ngrams=2, char_ngrams=[2, 5], min_count=2)
     train, _ = reader.fit(data_dir / "banking77/train.csv", all_rows)

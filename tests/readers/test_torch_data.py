@@ -11,7 +11,7 @@ from trainer.readers import DatasetLoader
 
 
 @pytest.mark.parametrize("kind", ["scipy", "torch"])
-@pytest.mark.parametrize("context", [None, "fork", "spawn"])
+@pytest.mark.parametrize("context", [None, "fork", pytest.param("spawn", marks=pytest.mark.slow)])
 def test_sparse_rows_survive_workers(kind, context):
     data = dataset(11)
     dense = csr(data.to_scipy()).to_dense()

@@ -39,6 +39,7 @@ def test_config_keys(file):
 
 
 def test_output_files(cli):
+    cli.has_plots = True
     for name, arguments in surface.COMMANDS.items():
         cli(*arguments, folder=name)
         written = surface.output_files(cli.home / name)

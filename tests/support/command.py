@@ -13,6 +13,7 @@ from pathlib import Path
 import torch
 
 from trainer.cli import main
+from trainer.experiment.modes import training
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = ("data.rows=300", "data.features=50", "data.batch_size=64", "trainer.max_epochs=2")
@@ -43,6 +44,7 @@ class Result:
 class Command:
     def __init__(self, home, monkeypatch, capfd):
         self.home, self.monkeypatch, self.capfd, self.count = home, monkeypatch, capfd, 0
+        self.has_plots = False  # Without that extra, a small run takes half the time.
 
     def attempt(self, *arguments, folder=None):
         """Unless `folder` says where the run will write, it gets a new one."""
@@ -56,6 +58,8 @@ class Command:
             patch.setattr(sys, "argv", ["trainer", *map(str, arguments)])
             patch.setattr(log, "handlers", [])
             patch.setattr(log, "propagate", True)
+            if not self.has_plots:
+                patch.setattr(training, "RequirementCache", lambda name: False)
             patch.syspath_prepend(Path.cwd())
             code, message = 0, ""
             try:

@@ -52,6 +52,7 @@ def write_the_files_that_pages_name(folder):
 
 
 def run_commands(cli, page):
+    cli.has_plots = True
     write_the_files_that_pages_name(cli.home)
     for block in examples(page):
         if named := re.match(r"# (\w+\.py)\n", block):

@@ -14,4 +14,7 @@ BACKENDS: tuple[Backend, ...] = (NumbaBackend(), TorchBackend())
 
 def backend_for(*tensors: Tensor, rule: Rule | None = None) -> Backend:
     """The first back end with kernels for these floating-point tensors, and for `rule`."""
-    return next(backend for backend in BACKENDS if backend.supports(tensors, rule))
+    for backend in BACKENDS[:-1]:
+        if backend.supports(tensors, rule):
+            return backend
+    return BACKENDS[-1]

@@ -36,6 +36,9 @@ class Shard(NamedTuple):
     rows: int | None = None
 
     def moved(self) -> Any:
+        if type(self.batch) is tuple and all(map(self._is_tensor_here, self.batch)):
+            return self.batch  # As our loaders build it. A walk would show in a small step.
+
         def move(leaf: Any, _: tree.Path) -> Any:
             if isinstance(leaf, Shards):
                 given_sizes(leaf, parts=1)
@@ -43,6 +46,9 @@ class Shard(NamedTuple):
             return to_device(leaf, self.device)
 
         return tree.map_leaves(move, self.batch, _moves_whole)
+
+    def _is_tensor_here(self, item: Any) -> bool:
+        return isinstance(item, Tensor) and item.device == self.device
 
 
 def _moves_whole(node: Any) -> bool:

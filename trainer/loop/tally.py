@@ -29,7 +29,8 @@ class Tally:
         """Bring `sums` up to date, over all ranks. The host waits for the device here."""
         own: dict[str, float] = {}
         for name, values in self._pending.items():
-            tensors = [value.reshape(()) for value in values if isinstance(value, Tensor)]
+            tensors = [value for value in values if isinstance(value, Tensor)]
+            tensors = [value.reshape(()) if value.dim() else value for value in tensors]
             numbers = [value for value in values if not isinstance(value, Tensor)]
             own[name] = sum(numbers + (torch.stack(tensors).tolist() if tensors else []))
         self._pending.clear()

@@ -1,12 +1,13 @@
 """What the lazy optimizers share. A subclass says only which `Rule` a step follows."""
 
+import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainer.backends import Rule
 from trainer.errors import ConfigError
@@ -34,6 +35,23 @@ class LazyOptimizer(torch.optim.Optimizer):
         """The arithmetic for a parameter of `group`, whose steps are counted from 1."""
         raise NotImplementedError
 
+    def has_step_hooks(self) -> bool:
+        """torch has no public way to ask."""
+        own = self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks
+        return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)
+
+    @staticmethod
+    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
+        """torch's wrapper of `step` costs a small model a twentieth of its time, used or not."""
+        observed = torch.optim.Optimizer.profile_hook_step(func)
+
+        @functools.wraps(func)
+        def step(self: "LazyOptimizer", *args: Any, **kwargs: Any) -> Any:
+            is_observed = self.has_step_hooks() or torch.autograd.profiler._is_profiler_enabled
+            return (observed if is_observed else func)(self, *args, **kwargs)
+
+        return step
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
         for group in self.param_groups:
@@ -59,30 +77,29 @@ class LazyOptimizer(torch.optim.Optimizer):
         return loss
 
     def _step_group(self, group: dict[str, Any], deferred: Mapping[Tensor, Table]) -> None:
-        dense: dict[Rule, list[list[Tensor]]] = {}
+        rules: dict[int, Rule] = {}  # By step: a weight that went unused has had fewer.
+        dense: dict[int, list[list[Tensor]]] = {}
         for weight in group["params"]:
-            table = deferred.get(weight) or Table(weight)
-            grad = table.take_gradient()
+            table = deferred.get(weight)
+            grad = weight.grad if table is None else table.take_gradient()
             if grad is None:
                 continue
-            rule, state = self._advance(group, table)
+            state = self.state[weight]
+            step = state["step"] = int(state.get("step", 0)) + 1
+            if step not in rules:
+                rules[step] = self._rule(group, step)
+            for name in rules[step].state:
+                if name not in state:
+                    start = group.get("initial_accumulator_value", 0.0)
+                    state[name] = Table(weight).new_state(start)
+            tensors = [state[name] for name in rules[step].state]
             if isinstance(grad, Tensor) and not grad.is_sparse:
-                dense.setdefault(rule, []).append(_as_real([weight, grad, *state]))
+                dense.setdefault(step, []).append(_as_real([weight, grad, *tensors]))
             else:
-                table.update(rule, grad, state)
-        for rule, members in dense.items():  # Together, as a whole list takes one GPU launch.
+                (table or Table(weight)).update(rules[step], grad, tensors)
+        for step, members in dense.items():  # Together, as a whole list takes one GPU launch.
             weights, grads, *states = map(list, zip(*members, strict=True))
-            rule.apply(weights, grads, states)
-
-    def _advance(self, group: dict[str, Any], table: Table) -> tuple[Rule, list[Tensor]]:
-        """Count a step of this weight. Returns its rule, and the state that the rule keeps."""
-        state = self.state[table.weight]
-        state["step"] = state.get("step", 0) + 1
-        rule = self._rule(group, int(state["step"]))
-        for name in rule.state:
-            if name not in state:
-                state[name] = table.new_state(group.get("initial_accumulator_value", 0.0))
-        return rule, [state[name] for name in rule.state]
+            rules[step].apply(weights, grads, states)
 
 
 def _as_real(tensors: list[Tensor]) -> list[Tensor]:

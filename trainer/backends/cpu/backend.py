@@ -80,7 +80,7 @@ class NumbaBackend(Backend):
         tables = [_matrix(tensor) for tensor in (weight, *state)]
         if gradient.transposed is None:
             # These rows may be a user's, from any sparse gradient.
-            if rows.min() < 0 or rows.max() >= len(tables[0]):
+            if not _kernels().are_within(rows, len(tables[0])):
                 raise DataError(f"a sparse gradient names a row outside 0..{len(weight) - 1}")
             transposed = _identity(len(rows))
         else:
@@ -107,7 +107,7 @@ def _update() -> ModuleType:
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+    return (tensor.detach() if torch.is_grad_enabled() else tensor).numpy()
 
 
 def _matrix(tensor: Tensor) -> np.ndarray:

@@ -45,17 +45,22 @@ def gather_rows(
 
 
 @kernel
+def are_within(indices: Array, size: int) -> bool:
+    if not len(indices):
+        return True
+    low = high = indices[0]
+    for i in range(len(indices)):
+        low, high = min(low, indices[i]), max(high, indices[i])
+    return low >= 0 and high < size
+
+
+@kernel
 def is_valid(offsets: Array, columns: Array, width: int) -> bool:
     """Whether reading these rows stays inside `columns`, and inside a table of `width` rows."""
     bad = offsets[0] != 0 or offsets[-1] != len(columns)
     for i in range(1, len(offsets)):
         bad |= offsets[i] < offsets[i - 1]
-    if len(columns):
-        low = high = columns[0]
-        for i in range(len(columns)):
-            low, high = min(low, columns[i]), max(high, columns[i])
-        bad |= low < 0 or high >= width
-    return not bad
+    return not bad and are_within(columns, width)
 
 
 @kernel

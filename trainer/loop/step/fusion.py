@@ -5,7 +5,6 @@ import logging
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from trainer.loop.step.mode import parameters_of
 from trainer.optim.base import LazyOptimizer
@@ -35,9 +34,3 @@ def _has_own_step(optimizer: Optimizer) -> bool:
     # torch wraps `step` for its profiler and its schedulers.
     step = inspect.unwrap(optimizer.step)
     return getattr(step, "__func__", step) is not inspect.unwrap(LazyOptimizer.step)
-
-
-def has_step_hooks(optimizer: Optimizer) -> bool:
-    """They may read `.grad`. torch has no public way to ask."""
-    own = optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks
-    return bool(own or _global_optimizer_pre_hooks or _global_optimizer_post_hooks)

@@ -9,7 +9,7 @@ from trainer.batches import Shard
 from trainer.errors import ConfigError
 from trainer.loop.settings import Settings
 from trainer.loop.step.freezing import Freezing
-from trainer.loop.step.fusion import fusable_tables, has_step_hooks
+from trainer.loop.step.fusion import fusable_tables
 from trainer.loop.step.gradients import Gradients
 from trainer.loop.step.optimization import Optimization
 from trainer.loop.tally import Tally
@@ -38,7 +38,7 @@ class Stepper:
 
         if self.optimization.needs_closure:
             totals = self._step_with_closure(batches, tally)
-        elif self._tables and not has_step_hooks(self.optimizer):
+        elif self._tables and not self.optimizer.has_step_hooks():  # They may read `.grad`.
             totals = self._step_fused(batches, tally, self._tables)
         else:
             totals = self._step_plainly(batches, tally)
