@@ -55,7 +55,7 @@ def census_peers() -> dict[str, Sequence[BaseEstimator]]:
     # scikit-learn stops early by accuracy, which is noisy, so fixed lengths compete with it.
     fixed = [
         MLPClassifier((64,), alpha=alpha, max_iter=epochs, batch_size=256)
-        for alpha in (0.001, 0.01, 0.1)
+        for alpha in (0.001, 0.01, 0.1, 0.3)
         for epochs in (5, 15, 40)
     ]
     stopped = [
@@ -90,12 +90,12 @@ def bibtex(data: Path) -> Problem:
     )
     labels = MultiLabelBinarizer().fit(y)
     binary = [
-        *(LogisticRegression(C=c, solver="liblinear") for c in (0.03, 0.1, 0.3)),
+        *(LogisticRegression(C=c, solver="liblinear") for c in (0.1, 0.3, 1)),
         *(LinearSVC(C=c) for c in (0.003, 0.01, 0.03)),
     ]
     linear = [
         *(OneVsRestClassifier(model) for model in binary),
-        *(RidgeClassifier(alpha=alpha) for alpha in (30, 100, 300)),
+        *(RidgeClassifier(alpha=alpha) for alpha in (3, 10, 20, 30, 50, 100)),
     ]
     # As in the experiment, the number of epochs is fixed so that every row can train.
     mlps = [
@@ -139,7 +139,7 @@ def abalone(data: Path) -> Problem:
             early_stopping=True,
             n_iter_no_change=20,
         )
-        for alpha in (0.0001, 0.01, 0.1)
+        for alpha in (0.0001, 0.01, 0.1, 0.3)
         for rate in (0.001, 0.003, 0.01)
     ]
     # task=regression standardises its targets too.
