@@ -1,8 +1,14 @@
 """Real data, from the folder that TRAINER_TEST_DATA names."""
 
+from statistics import mean
+
 import pytest
 from sklearn.datasets import load_svmlight_file
 from sklearn.linear_model import LogisticRegression
+
+from scripts.benchmarks.public_data import prepare
+from scripts.benchmarks.score_claims import SEEDS, lead
+from tests.support.command import ROOT
 
 
 @pytest.fixture
@@ -38,21 +44,35 @@ def test_defaults_land_near_scikit_learn(cli, data_dir, train, test, rows):
     assert run.metrics["test"]["accuracy"] > expected - 0.02
 
 
-@pytest.mark.parametrize(
-    ("name", "metric", "target"),
-    [
-        ("a9a", "accuracy", 0.850),
-        ("news20", "accuracy", 0.78),
-        ("bibtex", "precision_at_1", 0.64),
-        ("banking77", "accuracy", 0.90),
-        ("adult", "auroc", 0.905),
-        ("abalone", "rmse", 2.10),
-    ],
-)
-def test_shipped_experiments(cli, data_dir, name, metric, target):
-    from scripts.benchmarks.public_data import prepare
+def documented_claims(name):
+    """The experiment's rows in the table of results in docs/scores.md, one for each peer."""
+    page = (ROOT / "docs/scores.md").read_text()
+    table = page[page.index("| `experiment=` | Test metric |") :].partition("\n\n")[0]
+    header, _, *rows = (line.strip("| ").split(" | ") for line in table.splitlines())
+    return [dict(zip(header, row, strict=True)) for row in rows if row[0] == f"`{name}`"]
 
+
+def least_lead(claim):
+    """The smallest lead over the peer that bears the claim out."""
+    recorded, spread = float(claim["Lead"]), float(claim["Spread"])
+    return {
+        # Another CPU's rounding moves a few test rows, so a narrow lead needs a little room.
+        "ahead": min(spread, recorded - spread),
+        "level": -spread,
+        "behind": recorded - spread,
+    }[claim["We are"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["a9a", "news20", "bibtex", "banking77", "adult", "abalone"])
+def test_shipped_experiments(cli, data_dir, name):
+    claims = documented_claims(name)
+    assert claims, f"docs/scores.md has no result for {name}"
     folder = prepare(data_dir, cli.home / "data")
-    score = cli(f"experiment={name}", f"data_dir={folder}", "device_ids=[]").metrics["test"][metric]
-    # Another CPU rounds differently, which can move a few test rows.
-    assert score <= target * 1.01 if metric == "rmse" else score >= target * 0.99
+    arguments = f"experiment={name}", f"data_dir={folder}", "device_ids=[]"
+    results = [cli(*arguments, f"seed={seed}").metrics["test"] for seed in SEEDS]
+    for claim in claims:
+        metric = claim["Test metric"]
+        ours = mean(result[metric] for result in results)
+        theirs = float(claim["scikit-learn"].split()[0])
+        assert lead(metric, ours, theirs) >= least_lead(claim), f"{ours:.4f} contradicts {claim}"
