@@ -26,8 +26,8 @@ def children_of(node: Any) -> dict[Any, Any] | None:
         return dict(node.items())
     if dataclasses.is_dataclass(node) and not isinstance(node, type):
         return {field.name: getattr(node, field.name) for field in dataclasses.fields(node)}
-    if is_named_tuple(node):  # A subclass may have attributes too, as a Batch has its extras.
-        return node._asdict() | getattr(node, "__dict__", {})
+    if is_named_tuple(node):
+        return node._asdict()
     if isinstance(node, Sequence) and not isinstance(node, str | bytes | range):
         return dict(enumerate(node))
     return None
@@ -51,10 +51,7 @@ def rebuild(node: Any, children: dict[Any, Any]) -> Any:
             object.__setattr__(record, name, child)
         return record
     if is_named_tuple(node):
-        record = kind(*(children[name] for name in node._fields))
-        for name in children.keys() - node._fields:
-            setattr(record, name, children[name])
-        return record
+        return kind(*children.values())
     return kind(list(children.values()))
 
 

@@ -8,6 +8,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader, TensorDataset
 
 from tests.support.data import dataset, write_libsvm
+from tests.support.ranks import on_ranks
 from trainer import SparseLinear, SparseLoader, Trainer, parallelize, simulate
 from trainer.batches.shards import even_sizes
 from trainer.errors import ConfigError
@@ -97,3 +98,21 @@ def test_dropping_resumes_and_refuses_to_drop_everything():
     assert_close([first, *resumed, *resumed], expected)
     with pytest.raises(ConfigError, match="leaves no batch"):
         SparseLoader(dataset(3), 4, drop_last=True)
+
+
+class Gathering(Classification):
+    def step(self, model, batch):
+        torch.distributed.barrier()
+        return super().step(model, batch)
+
+
+def steps_with_a_collective(name):
+    options = {"device_ids": [], "strategy": "ddp", "max_epochs": 1}
+    trainer = Trainer(SparseLinear(30, 1), Gathering(), **options)
+    trainer.fit(LOADERS[name](10, 8))
+    return trainer.progress.step
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_no_rank_sits_out_needlessly_since_its_task_may_call_a_collective(name):
+    assert on_ranks(steps_with_a_collective, name) == [2, 2]

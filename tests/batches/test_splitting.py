@@ -78,6 +78,10 @@ def values(batch):
     return batch.values()
 
 
+def with_extras(batch):
+    return [*batch, batch.extras["id"]]
+
+
 # A sample, a collate_fn, the columns, and what the user is told.
 SPLIT = {
     "texts": (lambda r: {"id": str(r), "x": tensor([r])[0]}, None, values, None),
@@ -98,6 +102,9 @@ SPLIT = {
     ),
     "texts by hand": (int, lambda r: {"id": [*map(str, r)], "x": tensor(r)}, values, "['id']"),
     "numbers": (int, lambda r: {"size": r, "x": tensor(r)}, values, "['size']"),
+    "a range": (int, lambda r: {"id": range(r[0], r[-1] + 1), "x": tensor(r)}, values, "['id']"),
+    "extras": (int, lambda r: Batch(tensor(r), tensor(r), {"id": r}), with_extras, None),
+    "extras of each row": (lambda r: Batch(r, r, {"id": str(r)}), None, with_extras, None),
     "an array": (int, lambda r: {"id": np.array(r)[:, None], "x": tensor(r)}, values, "['id']"),
 }
 HALVES = [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11]]
@@ -226,7 +233,7 @@ def shards_of_this_rank():
     options = {"device_ids": [], "strategy": "ddp"}
     found = {}
     for name, (sample, collate_fn, columns, _) in SPLIT.items():
-        loader = DataLoader([sample(row) for row in range(8)], 6, collate_fn=collate_fn)
+        loader = DataLoader([sample(row) for row in range(11)], 6, collate_fn=collate_fn)
         found[name] = run(loader, columns, **options)
     loader = DatasetLoader(range(6), 6, collate_fn=Graph)
     return found, run(loader, graph_columns, ByParity, **options)
@@ -234,27 +241,27 @@ def shards_of_this_rank():
 
 def test_ranks_split_as_devices_do():
     first, second = on_ranks(shards_of_this_rank)
-    assert first == (dict.fromkeys(SPLIT, ([[0, 1, 2], [6, 7]], 8)), ([[0, 2, 4]], 6))
-    assert second == (dict.fromkeys(SPLIT, ([[3, 4, 5]], 8)), ([[1, 3, 5]], 6))
+    assert first == (dict.fromkeys(SPLIT, ([[0, 1, 2], [6, 7, 8]], 11)), ([[0, 2, 4]], 6))
+    assert second == (dict.fromkeys(SPLIT, ([[3, 4, 5], [9, 10]], 11)), ([[1, 3, 5]], 6))
 
 
 @dataclasses.dataclass
-class KeepsLengthsOnTheHost:
+class WithAPartialTo:
     x: torch.Tensor
     lengths: torch.Tensor
 
-    def to(self, device):
-        self.x = self.x.to(device)
+    def to(self, device, dtype):
+        self.x = self.x.to(device, dtype)
 
 
 @pytest.mark.parametrize("device_ids", [[1], [1, 0]])
-def test_objects_move_by_their_own_to_and_the_originals_stay(two_gpus, device_ids):
+def test_objects_move_by_their_own_to_and_records_by_field(two_gpus, device_ids):
     class Check(Task):
         def step(self, model, batch):
-            assert not isinstance(batch, KeepsLengthsOnTheHost) or batch.lengths.is_cpu
+            assert isinstance(batch, Graph) or batch.lengths.device == batch.x.device
             return StepOutput(model(batch.x).sum(), len(batch.x))
 
-    batches = [Graph([0, 1, 2]), KeepsLengthsOnTheHost(tensor([3, 4]), torch.ones(2))]
+    batches = [Graph([0, 1, 2]), WithAPartialTo(tensor([3, 4]), torch.ones(2))]
     model = nn.Linear(1, 1)
     expected = model(tensor(range(5))).mean().item()
     metrics = Trainer(model, Check(), device_ids=device_ids).evaluate(batches)
@@ -313,6 +320,7 @@ def test_a_batch_keeps_its_extras_through_workers_and_pinning(sim):
     batch = Batch(torch.ones(2), torch.zeros(2), {"id": ["a", "b"], "weight": torch.ones(2)})
     (loaded,) = DataLoader([0], collate_fn=lambda _: batch, pin_memory=True)
     assert loaded.extras["weight"].is_pinned() and loaded.features.is_pinned()
+    assert next(iter(DataLoader([batch], batch_size=None))).extras["id"] == ["a", "b"]
     assert pickle.loads(pickle.dumps(batch)).extras["id"] == loaded.extras["id"] == ["a", "b"]
 
 

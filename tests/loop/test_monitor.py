@@ -65,9 +65,8 @@ def test_from_the_command_line_it_leaves_no_folder(cli):
 
 
 def test_a_scalar_of_only_the_last_batch_can_be_the_monitor():
-    assert "rare" in fit(
-        WithScalar("rare", lambda rows: rows < 13), monitor="rare", direction="min"
-    )
+    task = WithScalar("rare", lambda rows: rows < 13)
+    assert fit(task, monitor="rare", direction="min")["rare"] == 7.0
 
 
 class Endless:

@@ -1,33 +1,43 @@
 """Features and targets, with named extras."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
+from torch.utils.data._utils import collate as torch_collate  # The documented way to extend it.
 
 from trainer.placement import map_tensors
 
 
-class _Pair(NamedTuple):
+@dataclass(eq=False)
+class Batch:
+    """Unpacks as `x, y = batch`. Its `extras`, such as weights, move and split with the rows.
+
+    It is no tuple, because a DataLoader would rebuild one from its two items and lose the extras.
+    """
+
     features: Any
-    targets: Any
+    targets: Any = None
+    extras: dict[str, Any] = field(default_factory=dict)
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.features, self.targets))
 
-class Batch(_Pair):
-    """Unpacks as `x, y = batch`. Its `extras`, such as weights, move and split with the rows."""
+    def __len__(self) -> int:
+        return 2
 
-    extras: dict[str, Any]
-
-    def __new__(
-        cls, features: Any, targets: Any = None, extras: Mapping[str, Any] | None = None
-    ) -> "Batch":
-        batch = super().__new__(cls, features, targets)
-        batch.extras = dict(extras or {})
-        return batch
+    def __getitem__(self, index: int) -> Any:
+        return (self.features, self.targets)[index]
 
     def pin_memory(self) -> "Batch":
-        """A DataLoader calls this. Its own way with a tuple would lose the extras."""
+        """A DataLoader calls this."""
         return map_tensors(Tensor.pin_memory, self)
 
-    def __repr__(self) -> str:
-        return f"Batch({self.features!r}, {self.targets!r}, extras={self.extras!r})"
+
+def _collate(samples: list[Batch], *, collate_fn_map: Any) -> Batch:
+    fields = [{k: v for k, v in vars(sample).items() if v is not None} for sample in samples]
+    return Batch(**torch_collate.collate(fields, collate_fn_map=collate_fn_map))
+
+
+torch_collate.default_collate_fn_map[Batch] = _collate  # A dataset may give a Batch for each row.

@@ -2,65 +2,99 @@
 
 import itertools
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer import tree
+from trainer.batches.layout import are_alike, is_list
 from trainer.batches.shards import count_rows
 from trainer.errors import DataError
+from trainer.notices import Notices
+from trainer.placement import tensors_in
 
 
-def concatenate(
-    outputs: Sequence[Any], device: torch.device, dim: int = 0, rows: Sequence[Any] = ()
-) -> Any:
-    """Join like-shaped nests of tensors along `dim`. Scalars become a vector, as in torch.
+@dataclass
+class Joiner:
+    """Joins like-shaped nests of tensors along `dim`. Scalars become a vector, as in torch.
 
-    With the `rows` of each output, lists that have an item for each row are joined too.
+    Given the `rows` behind each output, lists that have an item for each row are joined end to
+    end. Without, every list holds fields, as it does for torch.
     """
 
-    def join(parts: Sequence[Any]) -> Any:
+    device: torch.device
+    dim: int = 0
+    rows: Sequence[int | None] = ()
+    notices: Notices = field(default_factory=Notices)
+
+    def join(self, parts: Sequence[Any]) -> Any:
         first = parts[0]
         if all(isinstance(part, Tensor) for part in parts):
-            return _join_tensors([part.to(device) for part in parts], dim)
+            return _join_tensors([part.to(self.device) for part in parts], self.dim)
         if any(type(part) is not type(first) for part in parts):
             raise _differing(parts)
-        if len(parts) > 1 and rows and _have_an_item_for_each_row(parts, rows):
-            return type(first)(join([item]) for item in itertools.chain(*parts))
+        if len(parts) > 1 and self.rows and is_list(first) and self._are_items(parts):
+            return type(first)(self.join([item]) for item in itertools.chain(*parts))
         if tree.children_of(first) is not None:
-            return join_containers(parts)
+            return self._join_fields(parts)
         if all(_is_same(part, first) for part in parts):
             return first
         if _holds_tensors(first):  # Such as a key-value cache. torch rebuilds it like this.
-            return type(first)(map(join, zip(*parts, strict=True)))
+            return type(first)(map(self.join, zip(*parts, strict=True)))
         raise _differing(parts)
 
-    def join_containers(parts: Sequence[Any]) -> Any:
+    def _join_fields(self, parts: Sequence[Any]) -> Any:
         children: list[Any] = [tree.children_of(part) for part in parts]
         if any(each.keys() != children[0].keys() for each in children):
             raise _differing(parts)
-        joined = {key: join([each[key] for each in children]) for key in children[0]}
+        joined = {key: self.join([each[key] for each in children]) for key in children[0]}
         return tree.rebuild(parts[0], joined)
 
-    return join(outputs)
+    def _are_items(self, lists: Sequence[Any]) -> bool:
+        """Whether they have an item for each row, and not fields as `(scores, labels)` has."""
+        lengths = [len(each) for each in lists]
+        rows_are_known = None not in self.rows
+        is_as_long = rows_are_known and sum(lengths) == sum(filter(None, self.rows))
+        if len(set(lengths)) > 1:
+            return is_as_long or not rows_are_known
+        if not all(map(are_alike, lists)):
+            return False
+        if tensors_in(lists):
+            return self._are_tensors_by_item(lists, is_as_long)
+        if rows_are_known:
+            return is_as_long and not all(map(_holds_columns, lists))
+        return not all(_is_same(each, lists[0]) or _holds_columns(each) for each in lists)
+
+    def _are_tensors_by_item(self, lists: Sequence[Any], is_as_long: bool) -> bool:
+        """For lists of like tensors that are all of one length, which may be a coincidence."""
+        is_tuple = type(lists[0]) is tuple
+        sizes = [count_rows(each) for each in lists]
+        sizes_agree = None not in sizes
+        have_all_rows = sizes_agree and sizes == list(self.rows)
+        if not is_as_long:
+            are_items, is_sure = False, is_tuple or have_all_rows
+        elif is_tuple:
+            is_flat = all(isinstance(item, Tensor) for item in lists[0])
+            are_items = not is_flat and not sizes_agree
+            is_sure = are_items or sizes_agree
+        else:
+            are_items, is_sure = not have_all_rows, not sizes_agree
+        if not is_sure:
+            reading = "an item for each row" if are_items else "fields"
+            self.notices.warn(
+                f"The task's output has a {type(lists[0]).__name__} of {len(lists[0])} that may "
+                f"hold fields or an item for each row. It is joined as {reading}. To be sure, "
+                "return fields in a dict, and one tensor for all rows.",
+                about="joining",
+            )
+        return are_items
 
 
-def _have_an_item_for_each_row(parts: Sequence[Any], rows: Sequence[Any]) -> bool:
-    if type(parts[0]) not in (list, tuple) or list(map(len, parts)) != list(rows):
-        return False
-    # Two rows in each part, and `(x, y)`: the length is a coincidence.
-    are_fields = all(count_rows(part) == len(part) for part in parts)
-    return len(set(rows)) > 1 or not (are_fields or _all_as_long(parts))
-
-
-def _all_as_long(parts: Sequence[Any]) -> bool:
-    """Whether each part holds only lists with an item for each row, or None."""
-    return all(
-        item is None or (type(item) in (list, tuple) and len(item) == len(part))
-        for part in parts
-        for item in part
-    )
+def _holds_columns(fields: Any) -> bool:
+    """As `(ids, names)` does for two rows: each item is None, or is itself that long."""
+    return all(item is None or (is_list(item) and len(item) == len(fields)) for item in fields)
 
 
 def _holds_tensors(node: Any) -> bool:
@@ -73,6 +107,8 @@ def _holds_tensors(node: Any) -> bool:
 
 
 def _is_same(one: Any, other: Any) -> bool:
+    if is_list(one):
+        return len(one) == len(other) and all(map(_is_same, one, other))
     return one is other or (not _holds_tensors(one) and (one == other) is True)
 
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple
 from torch import Tensor
 
 from trainer import tree
+from trainer.batches.batch import Batch
 from trainer.batches.shards import count_rows, is_tensor_like, rows_of
 from trainer.placement.nested import is_movable
 
@@ -36,7 +37,7 @@ class Layout:
 
 
 def read_layout(batch: Any, collation: Collation) -> Layout:
-    if collation.kind == "items" and _is_list(batch):
+    if collation.kind == "items" and is_list(batch):
         return Layout(len(batch), by_item=[batch])
     if layout := _Reader(collation, collation.rows).read_batch(batch):
         return layout
@@ -67,19 +68,30 @@ class _Reader:
         if is_tensor_like(node):
             rows = rows_of(node)
             return Layout(rows) if rows in (None, self.rows) else None
+        if isinstance(node, Batch):
+            return self._read_with_extras(node, path)
         children = tree.children_of(node)
         if children is None:
             return self._read_object(node, path)
         fields = [self._read(child, (*path, key)) for key, child in children.items()]
-        if _is_list(node) and len(node) == self.rows:
+        if is_list(node) and len(node) == self.rows:
             return self._read_list(node, path, fields)
+        return _together(fields)
+
+    def _read_with_extras(self, batch: Batch, path: tree.Path) -> Layout | None:
+        """Each extra is known to have a value for each row."""
+        fields = [self._read(item, (*path, index)) for index, item in enumerate(batch)]
+        for name, extra in batch.extras.items():
+            if _length_of(extra) == self.rows:
+                fields.append(Layout(self.rows, by_item=[extra]))
+            else:
+                fields.append(self._read(extra, (*path, name)))
         return _together(fields)
 
     def _read_object(self, node: Any, path: tree.Path) -> Layout:
         if is_movable(node):
             return Layout(doubts=[f"{_name(path)} is a {type(node).__name__}"])
-        is_array = hasattr(node, "__getitem__") and isinstance(getattr(node, "shape", None), tuple)
-        if is_array and node.shape[:1] == (self.rows,):
+        if _length_of(node) == self.rows:
             return Layout(self.rows, by_item=[node], guesses=[_name(path)])
         return Layout()
 
@@ -87,28 +99,40 @@ class _Reader:
         """A list that is as long as the batch has rows, by design or by chance."""
         as_fields = _together(fields)
         as_items = Layout(self.rows, by_item=[node])
-        is_default = self.collation.kind == "default"
-        may_be_items = not is_default and _are_alike(node)
+        may_be_items = self.collation.kind != "default" and are_alike(node)
         is_record = not path and _is_record(node, self.collation)
 
-        if as_fields is None:
-            has_other_rows = is_record and count_rows(node) is not None
-            return as_items if may_be_items and not has_other_rows else None
+        if as_fields is None:  # Its tensors do not have the batch's rows.
+            is_record_of_other_rows = is_record and count_rows(node) is not None
+            return as_items if may_be_items and not is_record_of_other_rows else None
 
-        if all(each and each.rows for each in fields):
+        if all(each and each.rows for each in fields):  # They do, so both readings fit.
             if may_be_items and not is_record:
                 as_fields.doubts.append(f"{_name(path)} may hold fields, or an item for each row")
             return as_fields
-        if as_fields.rows and not may_be_items:
-            return as_fields
 
-        # It holds plain values, which every row may just as well share.
-        if is_default:
-            return as_items
-        if len(node) <= _LONGEST_SHAPE and all(isinstance(item, int | float) for item in node):
-            as_items.doubts.append(f"{_name(path)} may be a size, or a number for each row")
-        as_items.guesses.append(_name(path))
-        return as_items
+        if as_fields.rows and not may_be_items:  # Some do, beside things of other kinds.
+            return as_fields
+        return self._read_plain_values(node, path)
+
+    def _read_plain_values(self, values: Any, path: tree.Path) -> Layout:
+        """One for each row, unless all rows share them. Default collation never makes those."""
+        layout = Layout(self.rows, by_item=[values])
+        if self.collation.kind == "default":
+            return layout
+        layout.guesses.append(_name(path))
+        if len(values) <= _LONGEST_SHAPE and all(isinstance(each, int | float) for each in values):
+            layout.doubts.append(f"{_name(path)} may be a size, or a number for each row")
+        return layout
+
+
+def _length_of(node: Any) -> int | None:
+    """Of a list, a range or an array, which a slice can cut."""
+    if is_list(node) or isinstance(node, range):
+        return len(node)
+    shape = getattr(node, "shape", None)
+    is_array = hasattr(node, "__getitem__") and isinstance(shape, tuple) and len(shape) > 0
+    return node.shape[0] if is_array and not isinstance(node, Tensor) else None
 
 
 def _together(fields: list[Layout | None]) -> Layout | None:
@@ -129,13 +153,13 @@ def _sure_tensors(batch: Any, collation: Collation) -> list[Any]:
     def may_be_items(node: Any) -> bool:
         if collation.kind == "default" or (node is batch and _is_record(node, collation)):
             return False
-        return _is_list(node) and _are_alike(node)
+        return is_list(node) and are_alike(node)
 
     found = tree.leaves(batch, lambda node: is_tensor_like(node) or may_be_items(node))
     return list(filter(is_tensor_like, found))
 
 
-def _is_list(node: Any) -> bool:
+def is_list(node: Any) -> bool:
     return type(node) in (list, tuple)
 
 
@@ -146,12 +170,12 @@ def _is_record(batch: Any, collation: Collation) -> bool:
 
 def _has_list_of(length: int, batch: Any) -> bool:
     def is_such(node: Any) -> bool:
-        return _is_list(node) and len(node) == length
+        return is_list(node) and len(node) == length
 
     return any(map(is_such, tree.leaves(batch, is_such)))
 
 
-def _are_alike(items: Any) -> bool:
+def are_alike(items: Any) -> bool:
     """Whether they hold the same kinds of thing, as the samples of one dataset do."""
     kinds = {frozenset(map(_kind, tree.leaves(item))) for item in items}
     return len(kinds - {frozenset()}) <= 1

@@ -25,7 +25,7 @@ class Splitter:
     def split(self, batch: Any, collation: Collation, places: Places) -> list[Shard]:
         """This process's shards. A device that gets no rows has none."""
         if self.split_batch is not None:
-            return self._split_by_task(batch, places)
+            return self._split_by_task(batch, read_layout(batch, collation).rows, places)
         sizes = given_sizes(batch, len(places))
         if sizes is not None:
             collation = Collation("default", sum(sizes))
@@ -62,7 +62,7 @@ class Splitter:
             )
         return True
 
-    def _split_by_task(self, batch: Any, places: Places) -> list[Shard]:
+    def _split_by_task(self, batch: Any, rows: int | None, places: Places) -> list[Shard]:
         assert self.split_batch is not None
         parts = self.split_batch(batch, len(places))
         is_list = isinstance(parts, list | tuple)
@@ -72,10 +72,13 @@ class Splitter:
                 f"the task's split_batch gave {found}; return a list of 1 to {len(places)} "
                 "batches, one for each device that has rows"
             )
+        busy = [each for each in zip(parts, places, strict=False) if each[0] is not None]
+        # Only the task knows each part's rows, but joining its outputs needs just their sum.
+        sizes = even_sizes(rows, len(busy)) if rows else [None] * len(busy)
         return [
-            Shard(part, device)
-            for part, device in zip(parts, places, strict=False)
-            if device is not None and part is not None
+            Shard(part, device, size)
+            for (part, device), size in zip(busy, sizes, strict=True)
+            if device is not None
         ]
 
 

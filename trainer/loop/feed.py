@@ -90,7 +90,7 @@ class Feed:
         """Done before each pass, since the loader may have served another feed meanwhile."""
         strategy, batch_size = self.strategy, loaders.batch_size_of(self.loader)
         fewest = 2 if needs_two_rows(strategy.module) else 1
-        if batch_size and self._spares_single_rows:
+        if batch_size and self._spares_single_rows and strategy.may_idle_devices:
             fewest = max(fewest, fewest_rows(batch_size, len(strategy.places)))
         self.splitter.fewest_rows = fewest
         if self._is_shared_out:

@@ -8,19 +8,22 @@ from torch import Tensor
 
 from trainer.parallel.strategies import Strategy
 
-_COUNT = "/count"
+_COUNT = "/count"  # Of the loss. A scalar may be missing from some batches, so each has its own.
 
 
 class Tally:
     def __init__(self, strategy: Strategy, sums: dict[str, float]) -> None:
         self.strategy, self.sums = strategy, sums
         self._pending: dict[str, list[Tensor | float]] = {}
+        for name in self._scalars():  # A checkpoint may have only the one count.
+            sums.setdefault(_count_of(name), sums[_COUNT])
 
     def add(self, loss_sum: Tensor, count: Any, scalars: Mapping[str, Any] | None) -> None:
         self.note("loss", loss_sum)
         self.note(_COUNT, count)
         for name, value in (scalars or {}).items():
             self.note(name, (value.detach() if isinstance(value, Tensor) else value) * count)
+            self.note(_count_of(name), count)
 
     def note(self, name: str, value: Tensor | float) -> None:
         self._pending.setdefault(name, []).append(value)
@@ -41,7 +44,16 @@ class Tally:
     def take_means(self) -> dict[str, float]:
         """The means so far. The sums start again."""
         self.settle()
-        count = self.sums.pop(_COUNT, 0) or 1
-        means = {name: total / count for name, total in self.sums.items()}
+        counts = {name: _count_of(name) for name in self._scalars()}
+        if "loss" in self.sums:
+            counts = {"loss": _COUNT} | counts
+        means = {name: self.sums[name] / (self.sums[count] or 1) for name, count in counts.items()}
         self.sums.clear()
         return means
+
+    def _scalars(self) -> list[str]:
+        return [name for name in self.sums if name != "loss" and not str(name).startswith("/")]
+
+
+def _count_of(name: str) -> str:
+    return f"{_COUNT}/{name}"

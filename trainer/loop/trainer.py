@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from trainer.batches import concatenate
+from trainer.batches import Joiner
 from trainer.errors import ConfigError, PlacementError
 from trainer.events import Callback
 from trainer.loop import checks, evaluation
@@ -119,7 +119,7 @@ class Trainer:
         with self._checked():
             batches = list(evaluation.predict(Feed(loader, self.strategy)))
         predictions, rows = zip(*batches, strict=True)
-        return concatenate(predictions, CPU, rows=rows)
+        return Joiner(CPU, rows=rows).join(predictions)
 
     def predict_batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """As `predict`, a batch at a time. Gradients are off until the iterator is finished."""

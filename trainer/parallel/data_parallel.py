@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.utils.rnn import PackedSequence
 
 from trainer import tree
-from trainer.batches import Shards, concatenate, count_rows
+from trainer.batches import Joiner, Shards, count_rows
 from trainer.batches.shards import cut, even_sizes, given_sizes, require_equal_rows
 from trainer.notices import Notices
 from trainer.parallel import lazy_modules
@@ -67,7 +67,7 @@ class DataParallel(nn.DataParallel):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         target = "cpu" if self.output_device == -1 else self.output_device
-        return concatenate(self.run_shards(*args, **kwargs), concrete(target), self.dim)
+        return Joiner(concrete(target), self.dim).join(self.run_shards(*args, **kwargs))
 
     def run_shards(self, *args: Any, **kwargs: Any) -> list[Any]:
         """Each shard's output, on its own device. A device with no rows sits the call out."""

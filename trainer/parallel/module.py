@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainer.batches import concatenate
+from trainer.batches import Joiner
 from trainer.errors import ConfigError
 from trainer.tasks import StepOutput, Task
 
@@ -61,22 +61,27 @@ def _check_output(output: Any, task: Task) -> None:
             )
 
 
-def merge(outputs: Sequence[StepOutput], rows: Sequence[Any], device: torch.device) -> StepOutput:
-    """The outputs of shards with these `rows` as one, on `device`."""
+def merge(outputs: Sequence[StepOutput], joiner: Joiner) -> StepOutput:
+    """The shards' outputs as one, on the joiner's device."""
 
     def here(value: Tensor | float) -> Any:
-        return value.to(device) if isinstance(value, Tensor) else value
+        return value.to(joiner.device) if isinstance(value, Tensor) else value
 
     counts = [here(output.count) for output in outputs]
-    total = sum(counts)
-    scalars: dict[str, Any] = {}
+    sums: dict[str, Any] = {}
+    weights: dict[str, Any] = {}  # A scalar is a mean over the shards that give it.
     for output, count in zip(outputs, counts, strict=True):
         for name, value in (output.scalars or {}).items():
-            scalars[name] = scalars.get(name, 0) + here(value) * count / at_least_one(total)
-    predictions = concatenate([output.predictions for output in outputs], device, rows=rows)
-    targets = concatenate([output.targets for output in outputs], device, rows=rows)
+            sums[name] = sums.get(name, 0) + here(value) * count
+            weights[name] = weights.get(name, 0) + count
     loss_sum: Any = sum(here(output.loss_sum) for output in outputs)
-    return StepOutput(loss_sum, total, predictions, targets, scalars)
+    return StepOutput(
+        loss_sum,
+        sum(counts),
+        predictions=joiner.join([output.predictions for output in outputs]),
+        targets=joiner.join([output.targets for output in outputs]),
+        scalars={name: total / at_least_one(weights[name]) for name, total in sums.items()},
+    )
 
 
 def at_least_one(count: Any) -> Any:

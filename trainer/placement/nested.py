@@ -1,11 +1,13 @@
 """Finding, mapping and moving the tensors inside a nested value."""
 
 import copy
+import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
 
 from trainer import tree
 
@@ -28,11 +30,14 @@ def tensors_in(value: Any, whole: tuple[type, ...] = ()) -> list[Any]:
 
 
 def is_movable(node: Any) -> bool:
-    """Whether it has its own `.to(device)`, as a tensor, a packed sequence or a graph has."""
-    if isinstance(node, Tensor):
+    """Whether it is moved by its own `.to(device)`, as a tensor or a batch of graphs is."""
+    if isinstance(node, Tensor | PackedSequence):
         return True
-    # A module would move in place, and a mapping's own `to` may miss what is nested in it.
-    return callable(getattr(node, "to", None)) and not isinstance(node, type | nn.Module | Mapping)
+    # These are moved field by field: their own `to` may miss some, or want other arguments.
+    if isinstance(node, Mapping) or dataclasses.is_dataclass(node) or tree.is_named_tuple(node):
+        return False
+    # A module would move in place.
+    return callable(getattr(node, "to", None)) and not isinstance(node, type | nn.Module)
 
 
 def to_device(value: Any, device: torch.device) -> Any:

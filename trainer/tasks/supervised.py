@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.batches import Batch
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
 
@@ -21,18 +22,20 @@ class Supervised(Task):
         raise NotImplementedError
 
     def step(self, model: nn.Module, batch: Any) -> StepOutput:
-        if not isinstance(batch, tuple | list) or len(batch) != 2:
+        is_sequence = isinstance(batch, tuple | list | Batch)
+        if not is_sequence or len(batch) != 2:
+            found = type(batch).__name__ + (f" of {len(batch)}" if is_sequence else "")
             raise DataError(
-                f"{type(self).__name__} takes batches of (inputs, targets), but got a "
-                f"{type(batch).__name__}. Give the data targets, or use task=model_loss or your "
-                "own Task."
+                f"{type(self).__name__} takes batches of (inputs, targets), but got a {found}. "
+                "Give the data targets, put any more in trainer.Batch(x, y, extras={...}), or use "
+                "task=model_loss or your own Task."
             )
         inputs, targets = batch
         outputs = _full_precision(model(inputs))
         return StepOutput(self.loss_sum(outputs, targets), targets.shape[0], outputs, targets)
 
     def predict(self, model: nn.Module, batch: Any) -> Tensor:
-        inputs = batch[0] if isinstance(batch, tuple | list) else batch
+        inputs = batch[0] if isinstance(batch, tuple | list | Batch) else batch
         return self.scores(_full_precision(model(inputs)))
 
     def _shaped_like(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -20,6 +20,7 @@ class Strategy(abc.ABC):
     """
 
     is_distributed: ClassVar[bool]  # Whether each device needs a process, started by a launcher.
+    may_idle_devices: ClassVar[bool]  # Whether a short batch may go to fewer than it could.
     rank: int
     world_size: int
     exchanges_gradients: bool  # If not, a table's gradient need never be written out.

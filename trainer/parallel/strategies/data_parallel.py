@@ -8,7 +8,8 @@ from typing import Any, final
 import torch
 from torch import Tensor
 
-from trainer.batches import Shard, concatenate
+from trainer.batches import Joiner, Shard
+from trainer.notices import Notices
 from trainer.parallel import lazy_modules
 from trainer.parallel.data_parallel import Call, DataParallel
 from trainer.parallel.module import ModelWithTask, merge
@@ -22,6 +23,7 @@ log = logging.getLogger("trainer")
 @final
 class DataParallelStrategy(Strategy):
     is_distributed = False
+    may_idle_devices = True
     rank = 0
     world_size = 1
 
@@ -30,6 +32,7 @@ class DataParallelStrategy(Strategy):
         self.exchanges_gradients = len(devices) > 1
         ids = [device.index for device in devices]
         self.wrapper = DataParallel(module, ids) if len(devices) > 1 else None
+        self._notices = Notices()
 
     @staticmethod
     def choose_devices(device_ids: Sequence[int] | None) -> list[torch.device]:
@@ -53,13 +56,16 @@ class DataParallelStrategy(Strategy):
         if self.wrapper is None:
             return self.module.forward(shards[0].moved())
         outputs = self.wrapper.run_calls(_calls(shards))
-        return merge(outputs, [shard.rows for shard in shards], self.device)
+        return merge(outputs, self._joiner(shards))
 
     def predict(self, shards: Sequence[Shard]) -> Any:
         if self.wrapper is None:
             return self.module.forward(shards[0].moved(), predict=True)
         outputs = self.wrapper.run_calls(_calls(shards, predict=True))
-        return concatenate(outputs, self.device, rows=[shard.rows for shard in shards])
+        return self._joiner(shards).join(outputs)
+
+    def _joiner(self, shards: Sequence[Shard]) -> Joiner:
+        return Joiner(self.device, rows=[shard.rows for shard in shards], notices=self._notices)
 
     def all_reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
         """Autograd has brought the replicas' gradients home already."""

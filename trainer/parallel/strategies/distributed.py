@@ -30,6 +30,7 @@ _NONE, _DENSE = -1, -2  # Otherwise a gradient is described by its number of spa
 @final
 class DistributedStrategy(Strategy):
     is_distributed = True
+    may_idle_devices = False  # A rank that sat out would miss any collective in the task's step.
     exchanges_gradients = True
 
     def __init__(self, module: ModelWithTask, devices: Sequence[torch.device]) -> None:
