@@ -5,13 +5,21 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 Metrics = Mapping[str, float]
 
 
+class Event:
+    """These are no fields, so that printing or copying an event does not take in the model."""
+
+    __slots__ = ("model", "optimizer")
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+
 @dataclass(frozen=True, slots=True)
-class RunStart:
+class RunStart(Event):
     devices: tuple[torch.device, ...]
     step: int  # Above 0 when resuming.
     total_steps: int | None
@@ -20,7 +28,7 @@ class RunStart:
 
 
 @dataclass(frozen=True, slots=True)
-class Step:
+class Step(Event):
     step: int  # Optimizer steps taken, this one included.
     epoch: int  # Epochs finished.
     lr: float
@@ -34,7 +42,7 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Evaluation:
+class Evaluation(Event):
     step: int
     epoch: int
     metrics: Metrics  # On the validation data; empty if there is none.
@@ -43,7 +51,7 @@ class Evaluation:
 
 
 @dataclass(frozen=True, slots=True)
-class RunEnd:
+class RunEnd(Event):
     step: int
     reason: str  # max_epochs, max_steps, early_stopping, callback, signal or error.
     best_step: int | None

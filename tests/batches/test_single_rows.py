@@ -116,3 +116,21 @@ def steps_with_a_collective(name):
 @pytest.mark.parametrize("name", LOADERS)
 def test_no_rank_sits_out_needlessly_since_its_task_may_call_a_collective(name):
     assert on_ranks(steps_with_a_collective, name) == [2, 2]
+
+
+def whole_and_resumed(folder):
+    def fit(name, steps):
+        torch.manual_seed(0)
+        model = nn.utils.parametrizations.spectral_norm(nn.Linear(30, 20))
+        model.parametrizations.weight[0]._v.normal_()  # So that each call still changes it.
+        options = {"strategy": "ddp", "folder": folder / name, "max_steps": steps}
+        trainer = Trainer(model, Classification(), device_ids=[], **options)
+        trainer.fit(DataLoader(dense_rows(9), 4), resume="auto")
+        return model.state_dict()
+
+    fit("parts", 3)
+    return fit("whole", 5), fit("parts", 5)
+
+
+def test_a_rank_that_sat_a_step_out_gets_its_own_buffers_back_at_a_resume(tmp_path):
+    assert_close(*on_ranks(whole_and_resumed, tmp_path)[0], atol=0, rtol=0)

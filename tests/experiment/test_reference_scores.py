@@ -16,6 +16,7 @@ def a9a(data_dir):
     return "data=libsvm", f"data.train={data_dir}/a9a/a9a", f"data.test={data_dir}/a9a/a9a.t"
 
 
+@pytest.mark.slow
 def test_a9a_with_no_tuning_on_every_placement(cli, a9a):
     expected = cli(*a9a, "device_ids=[]").metrics["test"]
     assert expected["accuracy"] >= 0.847 and expected["auroc"] >= 0.90

@@ -1,3 +1,4 @@
+import dataclasses
 import logging
 import time
 
@@ -7,8 +8,10 @@ import torch
 import torch.distributed as dist
 from torchmetrics import MeanMetric
 
+from tests.support.command import SMALL
 from tests.support.data import dataset
 from tests.support.ranks import on_ranks
+from tests.support.user_code import Record
 from trainer import Callback, SparseLoader, Trainer, load_checkpoint
 from trainer.errors import ConfigError
 from trainer.models import Linear
@@ -57,6 +60,7 @@ def test_another_answer_does_not_stop_it_in_silence(caplog):
         ("on_evaluate", "on_evaluation"),
         ("on_run_strat", "on_run_start"),
         ("on_setp", "on_step"),
+        ("setup", "on_run_start"),
     ],
 )
 def test_a_hook_that_does_not_exist_is_warned_of(caplog, name, nearest):
@@ -68,6 +72,48 @@ def test_lightnings_methods_on_a_task_are_warned_of(caplog):
     fit(task=type("Mine", (Classification,), {"validation_step": print, "on_epoch_end": print}))
     assert "never calls Mine.validation_step; it uses step" in caplog.text
     assert "never calls Mine.on_epoch_end; it uses a Callback" in caplog.text
+
+
+def test_events_give_the_model_and_the_optimizer_but_not_as_fields():
+    record = Record()
+    trainer = fit(record)
+    assert {(e.model, e.optimizer) for e in record.events} == {(trainer.model, trainer.optimizer)}
+    assert "model" not in dataclasses.asdict(record.of("Step")[0])
+
+
+def test_a_model_in_a_callbacks_config_is_said_to_be_another(cli):
+    target = "callbacks.mine._target_=tests.support.user_code.Record"
+    sizes = "+model.in_features=50", "+model.out_features=1"
+    run = cli(*SMALL, *sizes, target, "+callbacks.mine.stop_at=${model}")
+    assert "callbacks.mine gets a second model" in run.err
+
+
+def test_a_hook_with_lightnings_arguments_is_refused_at_once():
+    with pytest.raises(ConfigError, match=r"write on_run_end\(self, event\)"):
+        fit(type("Mine", (Callback,), {"on_run_end": lambda self, trainer, module: None})())
+
+
+def test_half_of_a_saved_state_is_warned_of(caplog):
+    fit(calling("state_dict", print))
+    assert "needs both state_dict and load_state_dict" in caplog.text
+
+
+def test_a_layer_that_is_put_in_too_late_is_warned_of(caplog):
+    fit(calling("on_run_start", lambda event: event.model.add_module("new", Linear(1, 1))))
+    assert caplog.text.count("new.weight was put into the model after fit began") == 1
+
+
+def warnings_of(rate):
+    messages = []
+    logging.getLogger("trainer").addFilter(lambda record: messages.append(record.getMessage()))
+    fit(calling("on_step", lambda e: e.optimizer.param_groups[0].update(lr=rate)), strategy="ddp")
+    return messages
+
+
+def test_a_change_that_only_rank_0_makes_is_noticed():
+    assert on_ranks(warnings_of, 0.1) == [[], []]
+    (message,), _ = on_ranks(warnings_of, 0.5)
+    assert "Ranks 0 and 1 no longer have the same weight" in message
 
 
 class Count(Callback):

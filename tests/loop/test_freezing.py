@@ -163,3 +163,22 @@ def test_an_optimizer_that_cannot_take_newcomers_says_so(caplog):
     model = frozen_net()
     fit(make=lambda: model, optimizer=lambda _: optim.SGD(model.head.parameters()))
     assert caplog.text.count("will not train") == 1
+
+
+def test_the_same_model_can_be_resumed_after_it_was_unfrozen(tmp_path):
+    model = frozen_net()
+    for step in (THAW + 1, THAW + 4):
+        fit(tmp_path, step, make=lambda: model)
+    assert_close(fit(tmp_path, make=lambda: model), fit(), atol=0, rtol=0)
+
+
+def test_a_scheduler_with_a_list_for_the_groups_is_told_what_to_change():
+    with pytest.raises(ConfigError, match="one value for all groups"):
+        fit(
+            optimizer=optim.Adam, scheduler=functools.partial(lr_scheduler.OneCycleLR, max_lr=[0.2])
+        )
+
+
+def test_a_misspelt_option_of_a_group_is_warned_of(caplog):
+    fit(param_groups=[{"match": "first.*", "weight_decya": 0.1, "name": "table"}])
+    assert caplog.text.count("is not an option") == 1 and "mean weight_decay?" in caplog.text

@@ -98,6 +98,27 @@ def test_checking_it_changes_no_result():
     assert_close(run("accuracy"), run("loss"), atol=0, rtol=0)
 
 
+def test_checking_it_leaves_a_shared_generator_alone():
+    def run(monitor):
+        torch.manual_seed(0)
+        model, shared = user_code.cnn(), torch.Generator()
+        loaders = (DataLoader(user_code.images(), 13, True, generator=shared) for _ in range(2))
+        Trainer(model, Classification(), monitor=monitor, max_epochs=1).fit(*loaders)
+        return weights(model)
+
+    assert_close(run("accuracy"), run("loss"), atol=0, rtol=0)
+
+
+def test_a_metric_that_needs_all_rows_can_be_the_monitor():
+    class Fussy(MeanAbsoluteError):
+        def compute(self):
+            if self.total < 50:
+                raise ValueError("too few rows")
+            return super().compute()
+
+    assert "fussy" in fit(Classification(metrics={"fussy": Fussy()}), monitor="fussy")
+
+
 def test_it_is_saved_as_text():
     assert Monitor.parse("max top 5") == Monitor("top 5", "max")
     assert str(Monitor("loss", "min")) == "min loss"

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 
 from tests.support.data import dataset, ids_of, weights
 from tests.support.user_code import Net, SignalAt
-from trainer import SparseLoader, Trainer, load_checkpoint
+from trainer import Callback, SparseLoader, Trainer, load_checkpoint
 from trainer.errors import Interrupted
 from trainer.tasks import Classification
 
@@ -50,3 +50,15 @@ def test_neither_saving_nor_resuming_changes_a_bit(tmp_path):
         with pytest.raises(Interrupted):
             fit(tmp_path, step)
     assert_close([fit(tmp_path), fit(eval_every=1)], [fit()] * 2, atol=0, rtol=0)
+
+
+def test_a_callbacks_change_to_the_evaluation_weights_lasts():
+    class Raise(Callback):
+        def on_evaluation(self, event):
+            if event.epoch == 1:
+                event.model.head.bias.data += 100
+
+    model = Net(30, 1)
+    trainer = Trainer(model, Classification(), MAKE, [], callbacks=[Raise()], max_epochs=2)
+    trainer.fit(SparseLoader(dataset(), 13))
+    assert model.head.bias > 10

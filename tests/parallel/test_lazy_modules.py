@@ -86,3 +86,20 @@ def test_a_lazy_module_that_is_never_called_is_named():
     model.spare = nn.LazyLinear(2)
     with pytest.raises(ConfigError, match=r"spare\.weight has no shape"):
         Trainer(model, Classification(), max_epochs=1).fit(DataLoader(user_code.sequences(), 45))
+
+
+def test_the_dry_run_takes_gradients_and_leaves_a_replaced_buffer_as_it_was():
+    class Penalised(Classification):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def step(self, model, batch):
+            self.calls = self.calls + 1
+            output = super().step(model, (batch[0].requires_grad_(), batch[1]))
+            (slope,) = torch.autograd.grad(output.loss_sum, batch[0], create_graph=True)
+            return output._replace(loss_sum=output.loss_sum + slope.square().sum())
+
+    task = Penalised()
+    Trainer(lazy_cnn(), task, max_steps=2).fit(DataLoader(user_code.images(), 13))
+    assert task.calls == 2

@@ -13,6 +13,7 @@ from tests.support.user_code import Net
 from trainer import Callback, SparseLinear, SparseLoader, Trainer, optim
 from trainer.errors import ConfigError
 from trainer.models import FactorizationMachine
+from trainer.optim.lazy import PlainRule
 from trainer.tasks import Classification
 
 
@@ -70,6 +71,46 @@ def test_a_tasks_own_backward_passes_see_and_change_what_they_would_with_dense_r
     actual = weights(fit(task, device_ids=ids_of(device)))
     assert_close(actual, weights(fit(task, layout="dense")))
     assert_close(actual, weights(fit(task, device_ids=ids_of(device), clip_norm=1e9)))
+
+
+def test_autograd_finds_the_table_in_a_replica_too(two_gpus):
+    sparse, dense = (fit(Probing, device_ids=[1, 0], layout=each) for each in ("csr", "dense"))
+    assert_close(weights(sparse), weights(dense))
+
+
+def test_clearing_gradients_while_they_accumulate_is_warned_of(caplog):
+    class Clearing(Classification):
+        def step(self, model, batch):
+            model.zero_grad()
+            return super().step(model, batch)
+
+    fit(Clearing)
+    assert not caplog.text
+    fit(Clearing, accumulate=2)
+    assert caplog.text.count("trainer.accumulate loses") == 1
+
+
+def test_a_rule_with_other_arithmetic_does_not_inherit_a_kernel():
+    class Signs(PlainRule):
+        def apply(self, weights, grads, state):
+            super().apply(weights, [grad.sign() for grad in grads], state)
+
+    class SignSGD(optim.SGD):
+        def _rule(self, group, step):
+            return Signs(group["lr"], 0.0)
+
+    assert_close(*(weights(fit(optimizer=SignSGD, layout=each)) for each in ("csr", "dense")))
+
+
+def test_a_step_that_cannot_pass_tables_on_gets_gradients(caplog):
+    class Narrow(optim.SGD):
+        reads_gradients = False
+
+        def step(self, closure=None):
+            return super().step(closure)
+
+    assert_close(weights(fit(optimizer=Narrow)), weights(fit(optimizer=optim.SGD)))
+    assert "**kwargs" in caplog.text
 
 
 class Tied(Net):

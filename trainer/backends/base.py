@@ -41,6 +41,10 @@ class Rule(abc.ABC):
     state: ClassVar[tuple[str, ...]] = ()  # The names of the tensors kept for each weight.
     kernel: ClassVar[str | None] = None  # What other back ends know this rule as, if they do.
 
+    def __init_subclass__(cls) -> None:
+        if "apply" in vars(cls) and "kernel" not in vars(cls):
+            cls.kernel = None  # Its parent's kernel would do other arithmetic.
+
     @abc.abstractmethod
     def apply(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]]) -> None:
         """The rule in torch's operators, in place. `state` has a list for each of its names."""

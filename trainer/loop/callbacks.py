@@ -11,7 +11,7 @@ import torch
 
 from trainer.checkpoint.storage import require_plain
 from trainer.errors import CheckpointError, ConfigError
-from trainer.events import Callback
+from trainer.events import Callback, Event
 from trainer.notices import Notices
 from trainer.parallel.strategies import Strategy
 
@@ -22,23 +22,27 @@ _MAY_STOP = ("on_step", "on_evaluation")
 _NEAREST = {
     ("batch", "step", "backward", "iteration"): "on_step",
     ("epoch", "val", "eval", "test", "checkpoint", "save"): "on_evaluation",
-    ("start", "begin"): "on_run_start",
-    ("end", "exception"): "on_run_end",
+    ("start", "begin", "setup"): "on_run_start",
+    ("end", "exception", "teardown"): "on_run_end",
 }
 
 
 class Callbacks:
     """On any rank but 0, it has none."""
 
-    def __init__(self, callbacks: Sequence[Callback], strategy: Strategy) -> None:
+    def __init__(
+        self, callbacks: Sequence[Callback], strategy: Strategy, optimizer: torch.optim.Optimizer
+    ) -> None:
         self.callbacks = list(callbacks) if strategy.rank == 0 else []
-        self.strategy = strategy
+        self.strategy, self.optimizer = strategy, optimizer
         self.asked_to_stop = False
         self._notices = Notices()
         for callback in self.callbacks:
-            _warn_of_unknown_hooks(callback)
+            _warn_of_unused_methods(callback)
 
-    def notify(self, hook: str, event: Any) -> None:
+    def notify(self, hook: str, event: Event) -> None:
+        object.__setattr__(event, "model", self.strategy.module.model)  # Events are frozen.
+        object.__setattr__(event, "optimizer", self.optimizer)
         for callback in self.callbacks:
             answer = self._call(callback, hook, event)
             if answer is not None and hook in _MAY_STOP:
@@ -97,14 +101,20 @@ def _name(callback: Callback) -> str:
     return type(callback).__name__
 
 
-def _warn_of_unknown_hooks(callback: Callback) -> None:
+def _warn_of_unused_methods(callback: Callback) -> None:
     kind = type(callback)
     for name in dir(kind):
-        if name.startswith("on_") and name not in HOOKS and callable(getattr(kind, name)):
+        looks_like_a_hook = name.startswith("on_") or name in ("setup", "teardown")
+        if looks_like_a_hook and name not in HOOKS and callable(getattr(kind, name)):
             log.warning(
                 f"{kind.__name__}.{name} is not a hook, so the trainer never calls it. "
                 f"The nearest is {_nearest_hook(name)}; the hooks are {', '.join(HOOKS)}."
             )
+    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
+        log.warning(
+            f"{kind.__name__} will start afresh after a resume. To be saved with the run it needs "
+            "both state_dict and load_state_dict."
+        )
 
 
 def _nearest_hook(name: str) -> str:

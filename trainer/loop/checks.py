@@ -1,6 +1,7 @@
 """Mistakes in what a `Trainer` is given, found before anything is moved."""
 
 import dataclasses
+import inspect
 import logging
 from collections.abc import Iterable
 from typing import Any
@@ -9,6 +10,7 @@ from torch import nn
 
 from trainer.errors import ConfigError, suggest
 from trainer.events import Callback
+from trainer.loop.callbacks import HOOKS
 from trainer.loop.settings import Settings
 from trainer.parallel.module import RESERVED_NAMES
 from trainer.tasks import Task
@@ -45,7 +47,23 @@ def check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> 
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise ConfigError(f"callbacks holds {callback!r}; give instances of trainer.Callback")
+        _check_hooks(callback)
     _warn_of_slips_in(task)
+
+
+def _check_hooks(callback: Callback) -> None:
+    for hook in HOOKS:
+        method = getattr(callback, hook)
+        if not inspect.ismethod(method):
+            continue
+        signature = inspect.signature(method)
+        try:
+            signature.bind("event")
+        except TypeError:
+            raise ConfigError(
+                f"{type(callback).__name__}.{hook} takes {signature}, but a hook gets one event; "
+                f"write {hook}(self, event), and use event.model and event.optimizer"
+            ) from None
 
 
 def _warn_of_slips_in(task: Task) -> None:

@@ -27,7 +27,7 @@ class Results(NamedTuple):
 
 
 def evaluate(feed: Feed, limit: int | None = None) -> Results:
-    """Over the feed's batches, or only the first `limit` of them."""
+    """Over the feed's batches, or the first `limit`, which some metrics may find too few."""
     strategy = feed.strategy
     task, tally = strategy.module.task, Tally(strategy, {})
     metrics = _Metrics(task, strategy.device)
@@ -44,7 +44,7 @@ def evaluate(feed: Feed, limit: int | None = None) -> Results:
                 metrics.update(predictions, targets)
         tally.settle()
         rows = int(tally.sums.pop(_ROWS))
-        computed = metrics.compute()
+        computed = metrics.compute(may_fail=limit is not None)
     results = tally.take_means() | {"rows": rows} | computed.metrics
     # Unlike GPUs may round differently, yet all ranks have to stop at the same step.
     return Results(strategy.broadcast_object(results), {"loss": False} | computed.higher_is_better)
@@ -114,7 +114,7 @@ class _Metrics:
         for metric in self.metrics.values():
             metric.update(scores, _without_last_one(targets, scores))
 
-    def compute(self) -> Results:
+    def compute(self, may_fail: bool) -> Results:
         if self.task.metrics and self.metrics is None:
             raise ConfigError(
                 f"{type(self.task).__name__} has metrics, but its step gives no predictions; "
@@ -122,9 +122,10 @@ class _Metrics:
             )
         results = Results({}, {})
         for name, metric in (self.metrics or {}).items():
-            for key, value in _flat(name, metric.compute()).items():
-                results.metrics[key] = value
-                results.higher_is_better[key] = getattr(metric, "higher_is_better", None)
+            with contextlib.suppress(Exception) if may_fail else contextlib.nullcontext():
+                for key, value in _flat(name, metric.compute()).items():
+                    results.metrics[key] = value
+                    results.higher_is_better[key] = getattr(metric, "higher_is_better", None)
         return results
 
 

@@ -1,13 +1,9 @@
-"""Signals, full devices and numbers that are no longer finite."""
+"""Full devices, single rows, and numbers that are no longer finite."""
 
 import contextlib
 import math
 import re
-import signal
-import threading
-import time
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import torch
 from torch import nn
@@ -15,31 +11,6 @@ from torch import nn
 from trainer.errors import DataError, TrainingError
 
 _REPAIR = "Lower optimizer.lr, set trainer.clip_norm, or scale the data. Checkpoints are untouched."
-
-
-class Signals:
-    """Notes SIGTERM and Ctrl-C for the loop to act on. A later Ctrl-C stops at once."""
-
-    def __init__(self) -> None:
-        self.received = 0
-        self._since = math.inf
-        self._previous: dict[int, Any] = {}
-
-    def __enter__(self) -> "Signals":
-        if threading.current_thread() is threading.main_thread():  # Python's rule.
-            for number in (signal.SIGINT, signal.SIGTERM):
-                self._previous[number] = signal.signal(number, self._note)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-
-    def _note(self, number: int, _: object) -> None:
-        # A launcher repeats the Ctrl-C that its ranks have just had, so one second is let pass.
-        if number == signal.SIGINT and time.monotonic() - self._since > 1:
-            raise KeyboardInterrupt
-        self.received, self._since = number, min(self._since, time.monotonic())
 
 
 @contextlib.contextmanager

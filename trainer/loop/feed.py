@@ -86,6 +86,15 @@ class Feed:
         if is_empty:
             raise DataError(_NO_BATCHES)
 
+    @contextlib.contextmanager
+    def order_preserved(self) -> Iterator[None]:
+        """Passes made within this leave a loader's own generator where it was."""
+        state = self._random_state()
+        try:
+            yield
+        finally:
+            self._set_random_state(state)
+
     def _place_loader(self) -> None:
         """Done before each pass, since the loader may have served another feed meanwhile."""
         strategy, batch_size = self.strategy, loaders.batch_size_of(self.loader)
@@ -149,10 +158,13 @@ class Feed:
             self.loader.generator.set_state(randomness.from_bytes(state["generator"]))
 
     def state_dict(self) -> dict[str, Any]:
+        epoch_start = None  # Our own loaders need no random state.
+        if not self.is_ordered:
+            epoch_start = self._epoch_start or self._random_state()
         return {
             "state": self.loader.state_dict() if self.is_stateful else None,
             "taken": self.taken,
-            "epoch_start": None if self.is_ordered else self._epoch_start or self._random_state(),
+            "epoch_start": epoch_start,
             "spares_single_rows": self._spares_single_rows,
         }
 

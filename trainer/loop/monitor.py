@@ -62,9 +62,10 @@ def check_monitor(settings: Settings, val: Feed | None) -> None:
         return
     val.loader = loaders.rereadable(val.loader)
     limit = _TRIAL_BATCHES if loaders.starts_afresh(val.loader) else None
-    with warnings.catch_warnings(action="ignore"):  # Such as that so few rows lack a class.
+    # Metrics would warn that so few rows lack a class.
+    with warnings.catch_warnings(action="ignore"), val.order_preserved():
         results = evaluate(val, limit)
-        if limit and name not in results.metrics:  # A later batch may give it, as a rare scalar.
+        if limit and name not in results.metrics:  # It may need more rows, or rarer ones.
             results = evaluate(val)
     Monitor.choose(settings, results)
 

@@ -7,20 +7,21 @@ from types import MappingProxyType
 from trainer import events
 from trainer.batches import Shard
 from trainer.errors import Interrupted
+from trainer.loop.audit import Audit
 from trainer.loop.callbacks import Callbacks
 from trainer.loop.evaluation import evaluate
-from trainer.loop.faults import Signals, require_finite_loss
+from trainer.loop.faults import require_finite_loss
 from trainer.loop.feed import Feed
 from trainer.loop.monitor import Monitor
 from trainer.loop.progress import Progress, Score
 from trainer.loop.settings import Settings
 from trainer.loop.state import Saver
 from trainer.loop.step import Optimization, Stepper
+from trainer.loop.stopping import Stopping
 from trainer.loop.tally import Tally
 from trainer.parallel.strategies import Strategy
 
 CHECK_EVERY = 50  # Steps between looks at the loss. Each look makes the host wait for a GPU.
-_ASKED = 1  # A callback's wish to stop. Signals have higher numbers, and so win.
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -33,6 +34,7 @@ class Run:
     val: Feed | None
     optimization: Optimization
     stepper: Stepper
+    audit: Audit
     saver: Saver
     progress: Progress
     callbacks: Callbacks
@@ -40,8 +42,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.tally = Tally(self.strategy, self.progress.train_sums)
-        self.signals = Signals()
-        self.stop_request = 0  # What all ranks have agreed on: `_ASKED`, or a signal's number.
+        self.stopping = Stopping(self.strategy, self.callbacks)
 
     def execute(self) -> dict[str, float]:
         """Train to the end. Returns the validation metrics of the best weights, and loads those."""
@@ -52,7 +53,7 @@ class Run:
         metrics: dict[str, float] = {}
         reason, best_step = "error", None
         try:
-            with self.signals, self.optimization.mode.training():
+            with self.stopping.signals, self.optimization.mode.training():
                 ending = self._train()
             if progress.scores:
                 best_step, metrics = self.saver.restore_best()
@@ -66,7 +67,7 @@ class Run:
         return metrics
 
     def _train(self) -> str:
-        """Returns the reason for stopping."""
+        """Advance, then evaluate and save, until there is a reason to stop. Returns that."""
         settings, progress = self.settings, self.progress
         reason = self._reason_to_stop()
         while reason is None:
@@ -80,21 +81,22 @@ class Run:
             else:
                 evaluation_is_due = has_stepped and settings.evaluates_at(progress.step)
 
-            if evaluation_is_due or save_is_due or self.stop_request or self._reason_to_stop():
+            is_ending = self.stopping.is_requested or self._reason_to_stop() is not None
+            if evaluation_is_due or save_is_due or is_ending:
                 with self.optimization.mode.evaluating():
                     reason = self._evaluate_and_save(evaluation_is_due)
-            if self.stop_request > _ASKED:
-                raise Interrupted(self.stop_request)
+            if self.stopping.signal is not None:
+                raise Interrupted(self.stopping.signal)
         return reason
 
     def _advance(self, until: int | None) -> bool:
-        """Step up to step `until`, a request to stop, or the epoch's end. True if the last."""
+        """Step until step `until`, a request to stop, or the epoch's end. Says if that ended."""
         accumulate = self.settings.accumulate
-        while self.progress.step != until and not self.stop_request:
+        while self.progress.step != until and not self.stopping.is_requested:
             batches = self.train.take(accumulate)
             if batches:
                 self._step(batches)
-                self._agree_on_stopping()
+                self.stopping.agree()
             if len(batches) < accumulate:
                 self.progress.epoch += 1
                 return True
@@ -115,10 +117,11 @@ class Run:
         is_best = False
         if evaluation_is_due:
             is_best = self._evaluate(is_regular=True)
-            self._agree_on_stopping()
+            self.stopping.agree()
         reason = self._reason_to_stop()
         if reason and not evaluation_is_due:  # The final weights get their chance too.
             is_best = self._evaluate(is_regular=False)
+        self.audit.check()
         self.saver.save(is_best)
         return reason
 
@@ -126,10 +129,8 @@ class Run:
         """Add a row to the history, unless this step has one. True for new best weights."""
         progress = self.progress
         if progress.is_evaluated:
-            if is_regular and progress.scores and not progress.scores[-1].is_regular:
-                # The run was continued, and what closed it falls on a regular evaluation.
-                progress.scores[-1] = Score(progress.scores[-1].value, is_regular=True)
-                self._tell_scheduler()
+            if is_regular:
+                self._count_closing_score()
             return False
 
         row: dict[str, float] = {"step": progress.step, "epoch": progress.epoch}
@@ -152,19 +153,22 @@ class Run:
         self.callbacks.notify("on_evaluation", event)
         return is_best
 
+    def _count_closing_score(self) -> None:
+        """A finished run was given more steps, and had ended just where an evaluation is due."""
+        scores = self.progress.scores
+        if scores and not scores[-1].is_regular:
+            scores[-1] = Score(scores[-1].value, is_regular=True)
+            self._tell_scheduler()
+
     def _tell_scheduler(self) -> None:
         assert self.progress.monitor is not None
         self.optimization.schedule.follow(self.progress.monitor, self.progress.scores[-1].value)
-
-    def _agree_on_stopping(self) -> None:
-        own = self.signals.received or (_ASKED if self.callbacks.asked_to_stop else 0)
-        self.stop_request = self.strategy.all_reduce_max(own)
 
     def _reason_to_stop(self) -> str | None:
         """A signal is none: it interrupts a run that is not finished."""
         if limit := self.progress.limit_reached(self.settings):
             return limit
-        return "callback" if self.stop_request == _ASKED else None
+        return "callback" if self.stopping.by_callback else None
 
     def _check_loss(self) -> None:
         self.tally.settle()

@@ -15,6 +15,7 @@ from trainer.batches import Joiner
 from trainer.errors import ConfigError, PlacementError
 from trainer.events import Callback
 from trainer.loop import checks, evaluation
+from trainer.loop.audit import Audit
 from trainer.loop.callbacks import Callbacks
 from trainer.loop.faults import explaining_errors
 from trainer.loop.feed import Feed
@@ -23,9 +24,10 @@ from trainer.loop.progress import Progress
 from trainer.loop.run import Run
 from trainer.loop.settings import PRECISIONS, Settings
 from trainer.loop.state import Saver, Snapshot
-from trainer.loop.state.parts import Fingerprints, RandomState, weights_of
+from trainer.loop.state.parts import Fingerprints, OtherRanksBuffers, RandomState, weights_of
 from trainer.loop.state.store import Store
 from trainer.loop.step import Optimization, Stepper
+from trainer.loop.step.freezing import StartingSwitches
 from trainer.loop.step.groups import Groups
 from trainer.loop.step.schedule import Schedule
 from trainer.optim import Adagrad
@@ -138,8 +140,9 @@ class Trainer:
         # The weights come before the optimizer, because lazy modules have no shapes until then.
         fingerprints = Fingerprints(training=train, validation=val)
         weights = Snapshot(**weights_of(self.model, self.task))
+        switches = StartingSwitches(module)
         if saved is not None:
-            Snapshot(fingerprints=fingerprints, **weights.parts).restore(saved)
+            Snapshot(fingerprints=fingerprints, switches=switches, **weights.parts).restore(saved)
             require_on(module, strategy.device)
         elif lazy_modules.uninitialized(module):
             strategy.initialize(train_feed.peek())
@@ -149,11 +152,12 @@ class Trainer:
             raise ConfigError("a plateau scheduler needs validation data; give some")
         check_monitor(settings, val_feed)
         stepper = Stepper(strategy, settings, optimization)
-        callbacks = Callbacks(self.callbacks, strategy)
+        callbacks = Callbacks(self.callbacks, strategy, optimization.optimizer)
         self.optimizer, self.progress = optimization.optimizer, Progress()
 
         training = Snapshot(
             fingerprints=fingerprints,
+            switches=switches,
             freezing=stepper.freezing,
             optimization=optimization,
             optimizer_mode=optimization.mode,
@@ -162,6 +166,7 @@ class Trainer:
             progress=self.progress,
             callbacks=callbacks,
             random=RandomState(strategy),
+            buffers=OtherRanksBuffers(strategy),
         )
         if saved is not None:
             training.restore(saved)
@@ -178,6 +183,7 @@ class Trainer:
             val=val_feed,
             optimization=optimization,
             stepper=stepper,
+            audit=Audit(strategy, optimization),
             saver=Saver(store, module, self.progress, weights, training, self._extra),
             progress=self.progress,
             callbacks=callbacks,

@@ -31,11 +31,11 @@ def require_initialized(module: nn.Module) -> None:
 
 
 def dry_run(module: nn.Module, device: torch.device, forward: Callable[[], Any]) -> None:
-    """Call `forward` for its effect on lazy modules, and undo its others.
+    """Call `forward` for its effect on lazy modules, and undo what it does to buffers.
 
     Their weights are drawn on the host, so that they are the same whatever the device.
     """
-    buffers = {buffer: buffer.clone() for buffer in module.buffers() if not is_lazy(buffer)}
+    buffers = _copy_buffers(module)
     drawn = randomness.capture([device])  # Only drawing weights moves this on; dropout does not.
 
     def initialize(part: Any, args: Any, kwargs: Any) -> None:
@@ -43,28 +43,44 @@ def dry_run(module: nn.Module, device: torch.device, forward: Callable[[], Any])
         if not part.has_uninitialized_params():
             return
         randomness.restore(drawn, [device])
-        part.to(CPU)
-        part.initialize_parameters(*to_device(args, CPU), **to_device(kwargs, CPU))
-        part.to(device)
+        with torch.no_grad():
+            part.to(CPU)
+            part.initialize_parameters(*to_device(args, CPU), **to_device(kwargs, CPU))
+            part.to(device)
         drawn = randomness.capture([device])
-        late.append((part, {name: buffer.clone() for name, buffer in part.named_buffers()}))
+        buffers.update(_copy_buffers(part))
 
-    late: list[tuple[nn.Module, dict[str, Tensor]]] = []
     hooks = [
         part.register_forward_pre_hook(initialize, prepend=True, with_kwargs=True)
         for part in module.modules()
         if isinstance(part, LazyModuleMixin)
     ]
+    wants_gradients = torch.is_grad_enabled()  # A task may take some, as for a penalty.
     # Tensors made in inference mode could never be trained.
-    with torch.inference_mode(False), torch.no_grad():
+    with torch.inference_mode(False), torch.set_grad_enabled(wants_gradients):
         try:
             forward()
         finally:
             for hook in hooks:
                 hook.remove()
             randomness.restore(drawn, [device])
-        for part, values in late:
-            buffers |= {part.get_buffer(name): value for name, value in values.items()}
-        for buffer, value in buffers.items():
-            if buffer.layout == torch.strided:
-                buffer.copy_(value)
+        _put_back(buffers)
+
+
+# By owner and name, since a module may replace a buffer: the buffer, and a copy of its values.
+_Buffers = dict[tuple[nn.Module, str], tuple[Tensor, Tensor]]
+
+
+def _copy_buffers(module: nn.Module) -> _Buffers:
+    return {
+        (part, name): (buffer, buffer.detach().clone())
+        for part in module.modules()
+        for name, buffer in part.named_buffers(recurse=False)
+        if not is_lazy(buffer) and buffer.layout == torch.strided
+    }
+
+
+@torch.no_grad()
+def _put_back(buffers: _Buffers) -> None:
+    for (part, name), (buffer, values) in buffers.items():
+        setattr(part, name, buffer.copy_(values))

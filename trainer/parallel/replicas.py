@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parallel import comm
 
-from trainer.tables import leave_table_behind, reads_by_rows
+from trainer.tables import RemoteTable, leave_table_behind, reads_by_rows
 
 
 class _Fork(torch.autograd.Function):
@@ -102,14 +102,13 @@ def _assemble(
 ) -> nn.Module:
     """A replica of `parts[0]`. A table with no copy is read from its source when it is used."""
     replicas = {part: _empty_replica(part) for part in parts}
+    remote_table = functools.cache(lambda weight: RemoteTable(weight, device))
     for part, replica in replicas.items():
         replica._modules = {name: replicas.get(child) for name, child in part._modules.items()}
         replica._buffers = {name: copies.get(t) for name, t in dict.items(part._buffers)}
         replica._parameters = {name: copies.get(t) for name, t in dict.items(part._parameters)}
         if reads_by_rows(part) and part.weight not in copies:  # A tied table has come over already.
-            weight = sources[part.weight]
-            fetch = functools.partial(_fetch_whole, weight, device, torch.is_grad_enabled())
-            leave_table_behind(part, replica, weight, fetch)
+            leave_table_behind(part, replica, remote_table(sources[part.weight]))
     return replicas[parts[0]]
 
 
@@ -117,8 +116,3 @@ def _empty_replica(part: nn.Module) -> Any:
     if isinstance(part, LazyModuleMixin):  # Its own method refuses even when it has its shapes.
         return nn.Module._replicate_for_data_parallel(part)
     return part._replicate_for_data_parallel()
-
-
-def _fetch_whole(weight: Tensor, device: torch.device, grad_mode: bool) -> Tensor:
-    with torch.set_grad_enabled(grad_mode):
-        return _copy_all([weight], device)[0]

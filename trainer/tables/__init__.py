@@ -3,6 +3,15 @@
 from trainer.tables.gradients import sum_repeats
 from trainer.tables.layers import TableLayer, leave_table_behind, reads_by_rows
 from trainer.tables.product import product
+from trainer.tables.remote import RemoteTable
 from trainer.tables.table import Table
 
-__all__ = ["Table", "TableLayer", "leave_table_behind", "product", "reads_by_rows", "sum_repeats"]
+__all__ = [
+    "RemoteTable",
+    "Table",
+    "TableLayer",
+    "leave_table_behind",
+    "product",
+    "reads_by_rows",
+    "sum_repeats",
+]

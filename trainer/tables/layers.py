@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainer.layouts import Csr
 from trainer.tables.product import product
+from trainer.tables.remote import RemoteTable
 from trainer.tables.table import Table
 
 
@@ -19,17 +20,17 @@ class TableLayer(nn.Module):
     weight: nn.Parameter
     # In a replica that fetches only the rows it needs: the original's weight.
     remote_weight: Callable[[], Tensor] | None = None
+    _remote_table: RemoteTable | None = None
 
     def gather(self, x: Tensor) -> tuple[Csr, Tensor]:
         """`x` narrowed to the columns that it uses, and their rows of `weight`."""
-        weight = self.weight if self.remote_weight is None else self.remote_weight()
-        return Table(weight).gather(Csr.of(x))
+        return (self._remote_table or Table(self.weight)).gather(Csr.of(x))
 
     # The compiler cannot trace sparse tensors. The public `disable` would import it at once.
     @torch._disable_dynamo
     def _multiply(self, x: Tensor) -> Tensor:
         """`x @ weight`, for a sparse `x`."""
-        if self.remote_weight is not None:
+        if self._remote_table is not None:
             return product(*self.gather(x))
         weight = self.weight
         if weight.is_leaf or self._has_copied_weight():
@@ -50,16 +51,14 @@ def reads_by_rows(module: nn.Module) -> bool:
     return isinstance(module, TableLayer)
 
 
-def leave_table_behind(
-    original: nn.Module, replica: Any, weight: Tensor, fetch_whole: Callable[[], Tensor]
-) -> None:
-    """Make `replica` fetch from `weight`, on the original's device, only the rows that it uses."""
+def leave_table_behind(original: nn.Module, replica: Any, table: RemoteTable) -> None:
+    """Make `replica` fetch from the original's device only the rows that it uses."""
     replica._parameters = _WeightOnDemand(replica._parameters)
-    replica._parameters.fetch = fetch_whole
+    replica._parameters.fetch = table.fetch_whole
     if isinstance(original, TableLayer):
-        replica.remote_weight = lambda: weight
+        replica._remote_table, replica.remote_weight = table, lambda: table.stored
     else:
-        replica.forward = functools.partial(_embed, original, Table(weight))
+        replica.forward = functools.partial(_embed, original, table)
 
 
 class _WeightOnDemand(dict[str, Any]):

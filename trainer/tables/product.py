@@ -59,13 +59,13 @@ def product(matrix: Csr, weight: Tensor, deliver: Deliver = as_dense) -> Tensor:
 
 
 class TakeRows(torch.autograd.Function):
-    """Sorted, distinct rows of a weight, brought to the device of `rows`. Only they travel."""
+    """Sorted, distinct rows of a weight. If it is `stored` on another device, only they travel."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, rows: Tensor) -> Tensor:
-        ctx.rows, ctx.shape = rows.to(weight.device), weight.shape
-        return weight.index_select(0, ctx.rows).to(rows.device)
+    def forward(ctx: Any, weight: Tensor, stored: Tensor, rows: Tensor) -> Tensor:
+        ctx.rows, ctx.shape = rows, weight.shape
+        return stored.index_select(0, rows.to(stored.device)).to(weight.device)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None]:
-        return row_sparse(ctx.rows, upstream.to(ctx.rows.device), ctx.shape), None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        return row_sparse(ctx.rows, upstream, ctx.shape), None, None

@@ -21,6 +21,7 @@ class Table:
 
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
+        self.stored = weight  # Where its rows are read from.
         self.pending: list[RowGradient] = []
 
     # Lookup
@@ -30,8 +31,8 @@ class Table:
         return product(matrix, self.weight, _deliver)
 
     def take_rows(self, rows: Tensor) -> Tensor:
-        """Sorted, distinct rows, on the device of `rows`."""
-        return TakeRows.apply(self.weight, rows)
+        """Sorted, distinct rows."""
+        return TakeRows.apply(self.weight, self.stored.detach(), rows)
 
     def gather(self, matrix: Csr) -> tuple[Csr, Tensor]:
         """`matrix` narrowed to the columns that it uses, and their rows of the weight."""

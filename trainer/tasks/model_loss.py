@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainer.batches import count_rows
 from trainer.errors import ConfigError, DataError
+from trainer.notices import Notices
 from trainer.tasks.base import StepOutput, Task
 
 
@@ -28,6 +29,7 @@ class ModelLoss(Task):
     ) -> None:
         super().__init__(metrics)
         self.label_key, self.ignore_index, self.shifted = label_key, ignore_index, shifted
+        self._notices = Notices()
 
     def step(self, model: nn.Module, batch: Any) -> StepOutput:
         output = _call(model, batch)
@@ -43,6 +45,11 @@ class ModelLoss(Task):
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             rows = count_rows(batch) or count_rows(labels) or 1
             return StepOutput(loss * rows, rows, *seen)
+        if not self.shifted and type(output).__name__.startswith("CausalLMOutputWith"):
+            self._notices.warn(
+                "The model seems to predict each next token, so its loss leaves out each row's "
+                "first label. Set task.shifted=true, or uneven batches weigh slightly wrong."
+            )
         count = ((labels[..., 1:] if self.shifted else labels) != self.ignore_index).sum()
         # The mean over no labels is NaN.
         return StepOutput(torch.where(count > 0, loss, 0.0) * count, count, *seen)

@@ -69,6 +69,9 @@ def _starting_model(job: Job, sizes: dict[str, int]) -> nn.Module:
 def _callbacks(job: Job) -> list[Callback]:
     nodes = {"logger": job.config.logger}
     nodes |= {f"callbacks.{name}": node for name, node in job.config.callbacks.items()}
+    for key, node in nodes.items():
+        if job.config.model in (node or {}).values():
+            log.warning(f"{key} gets a second model, which is not trained. Use event.model.")
     callbacks = [reporting.Console(), reporting.History()]
     callbacks += [components.build(node, key) for key, node in nodes.items() if node is not None]
     if RequirementCache("matplotlib"):

@@ -4,7 +4,8 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
 from trainer.errors import CheckpointError
@@ -66,6 +67,34 @@ class RandomState:
     def load_state_dict(self, states: list[dict[str, Any]]) -> None:
         if self.strategy.rank < len(states):
             randomness.restore(states[self.strategy.rank], self.strategy.devices)
+
+
+class OtherRanksBuffers:
+    """Those that differ from rank 0's, which are with the weights. Training may depend on them."""
+
+    def __init__(self, strategy: Strategy) -> None:
+        self.strategy = strategy
+
+    def state_dict(self) -> dict[int, dict[str, Tensor]]:
+        first, *others = self.strategy.all_gather_object(self._own())
+        return {
+            rank: {name: each for name, each in buffers.items() if _differs(each, first.get(name))}
+            for rank, buffers in enumerate(others, start=1)
+        }
+
+    def load_state_dict(self, state: Mapping[int, Mapping[str, Tensor]]) -> None:
+        own = self._own()
+        for name, saved in state.get(self.strategy.rank, {}).items():
+            if name in own and own[name].shape == saved.shape:
+                own[name].detach().copy_(saved)
+
+    def _own(self) -> dict[str, Tensor]:
+        buffers = self.strategy.module.named_buffers()
+        return {name: each for name, each in buffers if each.layout == torch.strided}
+
+
+def _differs(buffer: Tensor, other: Tensor | None) -> bool:
+    return other is None or not torch.equal(buffer, other)
 
 
 class Fingerprints:

@@ -6,55 +6,84 @@ from typing import Any
 
 from trainer.errors import ConfigError
 from trainer.loop.step.optimization import Optimization
+from trainer.parallel.module import ModelWithTask
 from trainer.parallel.strategies import Strategy
 
 log = logging.getLogger("trainer")
 
 
-class Freezing:
-    """Follows each parameter's `requires_grad` and each submodule's `training`.
+class Switches:
+    """Each parameter's `requires_grad` and each submodule's `training`, by name."""
 
-    Every rank takes on rank 0's, checkpoints keep them, and what is unfrozen joins the optimizer.
+    def __init__(self, module: ModelWithTask) -> None:
+        self._flags: dict[str, tuple[Any, str]] = {}
+        for name, parameter in module.parameters_by_name().items():
+            self._flags[name] = parameter, "requires_grad"
+        for name, part in module.named_modules():
+            if part is not module:
+                self._flags[f"{name}:mode"] = part, "training"
+
+    def read(self) -> dict[str, bool]:
+        return {name: getattr(owner, flag) for name, (owner, flag) in self._flags.items()}
+
+    def write(self, values: Mapping[str, bool]) -> None:
+        for name in values.keys() & self._flags.keys():
+            setattr(*self._flags[name], values[name])
+
+
+class StartingSwitches:
+    """How the run found the switches that it has changed since.
+
+    Its optimizer was made from those, and a model that is still in memory no longer has them.
     """
+
+    def __init__(self, module: ModelWithTask) -> None:
+        self._switches = Switches(module)
+        self._start = self._switches.read()
+
+    def state_dict(self) -> dict[str, bool]:
+        now = self._switches.read()
+        return {name: value for name, value in self._start.items() if now[name] != value}
+
+    def load_state_dict(self, state: Mapping[str, bool]) -> None:
+        self._switches.write(state)
+        self._start = self._switches.read()
+
+
+class Freezing:
+    """Every rank takes on rank 0's switches, and what is unfrozen joins the optimizer."""
 
     def __init__(self, strategy: Strategy, optimization: Optimization) -> None:
         self.strategy, self.optimization = strategy, optimization
-        module = strategy.module
-        parameters = module.parameters_by_name()
-        self._switches: dict[str, tuple[Any, str]] = {
-            **{name: (each, "requires_grad") for name, each in parameters.items()},
-            **{f"{name}:mode": (part, "training") for name, part in module.named_modules() if name},
-        }
+        parameters = strategy.module.parameters_by_name()
         self._frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
-        self._seen = self._read()
+        self._switches = Switches(strategy.module)
+        self._seen = self._switches.read()
         self._changed: dict[str, bool] = {}  # Each switch that has ever changed, as it is now.
-        self._joined: list[
-            list[str]
-        ] = []  # The parameters that have joined the optimizer, by turn.
+        self._joined: list[list[str]] = []  # What has joined the optimizer, by turn.
         self._is_resumed = False
 
     def update(self) -> bool:
         """Called before each step. True if the optimizer has new parameters."""
         if self._is_resumed:  # Again, as on_run_start may have frozen what was later unfrozen.
-            self._write(self._changed)
-        now = self._read()
-        if not self.strategy.all_reduce_max(now != self._seen or self._is_resumed):
+            self._switches.write(self._changed)
+        now = self._switches.read()
+        has_news = now != self._seen or self._is_resumed
+        if not self.strategy.all_reduce_max(int(has_news)):
             return False
         self._is_resumed = False
         now = self.strategy.broadcast_object(now)
         self._changed = self._changes(now)
-        self._write(dict(zip(self._switches, now, strict=True)))
+        self._switches.write(now)
         self._seen = now
 
         present = set(self.optimization.parameters)
-        names = [
-            n for n, each in self._frozen.items() if each.requires_grad and each not in present
-        ]
+        thawed = [name for name, each in self._frozen.items() if each.requires_grad]
+        names = [name for name in thawed if self._frozen[name] not in present]
         if names:
             self._join(names)
-            log.info(
-                f"{_listed(names)} joined the optimizer after step {self.optimization.steps:,}."
-            )
+            steps = self.optimization.steps
+            log.info(f"{_listed(names)} joined the optimizer after step {steps:,}.")
         return bool(names)
 
     def _join(self, names: list[str]) -> None:
@@ -72,30 +101,21 @@ class Freezing:
         for name in names:
             del self._frozen[name]
 
-    def _read(self) -> list[bool]:
-        return [getattr(owner, flag) for owner, flag in self._switches.values()]
-
-    def _write(self, values: Mapping[str, bool]) -> None:
-        for name, value in values.items():
-            if name in self._switches:
-                setattr(*self._switches[name], value)
-
-    def _changes(self, now: list[bool]) -> dict[str, bool]:
-        triples = zip(self._switches, self._seen, now, strict=True)
-        return self._changed | {name: new for name, old, new in triples if old != new}
+    def _changes(self, now: Mapping[str, bool]) -> dict[str, bool]:
+        return self._changed | {name: on for name, on in now.items() if on != self._seen.get(name)}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"changed": self._changes(self._read()), "joined": self._joined}
+        return {"changed": self._changes(self._switches.read()), "joined": self._joined}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Load this before the optimizer's state, which has to find the same groups."""
         for names in state["joined"]:
             if self._frozen.keys() >= set(names):  # If not, loading the optimizer will say so.
-                self._write(dict.fromkeys(names, True))
+                self._switches.write(dict.fromkeys(names, True))
                 self._join(names)
         self._changed = dict(state["changed"])
-        self._write(self._changed)
-        self._seen = self._read()
+        self._switches.write(self._changed)
+        self._seen = self._switches.read()
         self._is_resumed = True
 
 

@@ -20,14 +20,21 @@ def fusable_tables(module: nn.Module, optimizer: Optimizer) -> dict[Tensor, Tabl
     # Not `layer.weight`, which a parametrization would compute.
     weights = {layer._parameters.get("weight") for layer in layers}
     tables = {each: Table(each) for each in parameters_of(optimizer) if each in weights}
-    if tables and optimizer.reads_gradients and _has_own_step(optimizer):
+    if not tables or not _has_own_step(optimizer):
+        return tables
+    if optimizer.reads_gradients or not _takes_deferred(optimizer):
         log.warning(
             f"{type(optimizer).__name__} has its own step, so each table's gradient is written out "
             "for it, which is slower. If it does not read .grad, give the class "
-            "reads_gradients = False, and pass step's keyword arguments on to super().step."
+            "reads_gradients = False, and pass step's **kwargs on to super().step."
         )
         return {}
     return tables
+
+
+def _takes_deferred(optimizer: Optimizer) -> bool:
+    parameters = inspect.signature(optimizer.step).parameters.values()
+    return any(each.name == "deferred" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _has_own_step(optimizer: Optimizer) -> bool:

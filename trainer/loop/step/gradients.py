@@ -11,10 +11,17 @@ from trainer.batches import Shard
 from trainer.loop.settings import Settings
 from trainer.loop.step.mode import parameters_of
 from trainer.loop.tally import Tally
+from trainer.notices import Notices
 from trainer.optim.gradients import LayoutAdapter, clip_grad_norm_, scale_grads_
 from trainer.parallel.module import at_least_one
 from trainer.parallel.strategies import Strategy
 from trainer.tables import Table
+from trainer.tasks import StepOutput
+
+_CLEARED = (
+    "The task's step clears gradients, so trainer.accumulate loses those of the earlier batches. "
+    "Use torch.autograd.grad in place of backward and zero_grad."
+)
 
 
 class Gradients:
@@ -27,8 +34,10 @@ class Gradients:
         if settings.precision == "fp16":
             self.scaler = torch.amp.GradScaler(strategy.device.type)
             self.scaler.scale(torch.zeros((), device=strategy.device))  # For a rank with no rows.
-        is_reworked = settings.accumulate > 1 or self.clip_norm or self.scaler
-        self.are_applied_as_they_come = not (is_reworked or strategy.exchanges_gradients)
+        is_summed = settings.accumulate > 1 or strategy.exchanges_gradients
+        is_rescaled = self.clip_norm is not None or self.scaler is not None
+        self.must_be_written_out = is_summed or is_rescaled
+        self._notices = Notices()
 
     def compute(
         self, batches: Sequence[list[Shard]], tally: Tally | None, fused: Collection[Table] = ()
@@ -43,7 +52,7 @@ class Gradients:
         loss_sum: Any = 0
         count: Any = 0
         for shards in batches:
-            output = strategy.step(shards)
+            output = strategy.step(shards) if divisor is None else self._step_again(shards)
             if output is None:
                 continue
             own = output.loss_sum.detach()
@@ -61,13 +70,20 @@ class Gradients:
                 scale_grads_(parameters, divisor / at_least_one(count))
             strategy.all_reduce_gradients(parameters)
         if self.scaler:
-            # The scaler works in place, so each sparse gradient first gets values of its own.
-            scale_grads_([p for p in parameters if p.grad is not None and p.grad.is_sparse], 1)
+            _unshare_sparse_values(parameters)
             self.scaler.unscale_(self.optimizer)
         if self.clip_norm:
             clip_grad_norm_(parameters, self.clip_norm)
         self.adapt_layouts()
         return loss_sum, count
+
+    def _step_again(self, shards: list[Shard]) -> StepOutput | None:
+        """With the gradients of earlier batches in `.grad`, where they have to stay."""
+        summed = [each for each in parameters_of(self.optimizer) if each.grad is not None]
+        output = self.strategy.step(shards)
+        if any(each.grad is None for each in summed):
+            self._notices.warn(_CLEARED)
+        return output
 
     def _backward(self, loss_sum: Tensor, divisor: Any, fused: Collection[Table]) -> None:
         if self.scaler:
@@ -85,3 +101,9 @@ class Gradients:
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         if self.scaler and state:
             self.scaler.load_state_dict(state)
+
+
+def _unshare_sparse_values(parameters: Sequence[Tensor]) -> None:
+    """The scaler works in place, and two sparse gradients may hold the same tensor of values."""
+    sparse = [each for each in parameters if each.grad is not None and each.grad.is_sparse]
+    scale_grads_(sparse, 1)  # It copies.

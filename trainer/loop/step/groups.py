@@ -1,13 +1,16 @@
 """Sorting parameters into an optimizer's groups, by patterns for their names."""
 
 import fnmatch
+import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from torch import nn
+from torch.optim import Optimizer
 
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, suggest
 
+log = logging.getLogger("trainer")
 Groups = Sequence[Mapping[str, Any]]
 
 
@@ -22,6 +25,17 @@ def check_patterns(names: Collection[str], groups: Groups) -> None:
                 f"those left are {left}"
             )
         left = [name for name in left if name not in matched]
+
+
+def check_options(optimizer: Optimizer, groups: Groups) -> None:
+    """torch keeps any key in a group, and ignores those that it does not know."""
+    known = getattr(optimizer, "defaults", {})
+    given = {key for group in groups for key in group}
+    for key in sorted(given - {*known, "match", "name"}):
+        log.warning(
+            f"param_groups: {key} is not an option of {type(optimizer).__name__}, which may "
+            f"ignore it. {suggest(key, known)}"
+        )
 
 
 def group_parameters(parameters: Mapping[str, nn.Parameter], groups: Groups) -> list[Any]:

@@ -61,7 +61,8 @@ class OptimizerMode:
             pairs = zip(parameters_of(self.optimizer), self._training_weights, strict=True)
             with torch.no_grad():
                 for parameter, weights in pairs:
-                    parameter.copy_(weights)
+                    if _differ_by_rounding(parameter, weights):  # If more, a callback meant it.
+                        parameter.copy_(weights)
             self._training_weights = None
 
     def state_dict(self) -> list[Tensor] | None:
@@ -69,3 +70,10 @@ class OptimizerMode:
 
     def load_state_dict(self, state: list[Tensor] | None) -> None:
         self._training_weights = state
+
+
+def _differ_by_rounding(parameter: Tensor, weights: Tensor) -> bool:
+    if not weights.numel():
+        return True
+    rounding = 32 * torch.finfo(weights.dtype).eps * weights.abs().max()
+    return bool((parameter.to(CPU) - weights).abs().max() <= rounding)

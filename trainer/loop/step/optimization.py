@@ -9,9 +9,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.errors import CheckpointError, ConfigError
-from trainer.loop.step.groups import Groups, check_patterns, group_parameters
+from trainer.loop.step.groups import Groups, check_options, check_patterns, group_parameters
 from trainer.loop.step.mode import OptimizerMode, has_modes, parameters_of
 from trainer.loop.step.schedule import Schedule
+
+ParamGroups = list[dict[str, Any]]
 
 
 class Optimization:
@@ -30,6 +32,7 @@ class Optimization:
         check_patterns(parameters, groups)
 
         self.optimizer = make_optimizer(group_parameters(trainable, groups))
+        check_options(self.optimizer, groups)
         self.mode = OptimizerMode(self.optimizer)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
@@ -79,23 +82,38 @@ class Optimization:
         old, new = self.optimizer.param_groups[:first], self.optimizer.param_groups[first:]
         self._unscheduled += _options(new)
         self._initial["sizes"] += [len(group["params"]) for group in new]
-        if self.schedule.counts_steps:  # It has a list entry for each group, so it is made anew.
-            reached = _options(old)
-            for group, start in zip(old, self._unscheduled, strict=False):
-                group.pop("initial_lr", None)
-                group.update(copy.deepcopy(start))
-            self.schedule = self._make_schedule(self.optimizer)
-            self._initial["groups"] += _options(new)
-            self.schedule.run_forward(self.steps)
-            for group, options in zip(old, reached, strict=True):
-                group.update(options)
+        if self.schedule.counts_steps:
+            self._replay_schedule(old, new)
             return
         self._initial["groups"] += _options(new)
         if self.schedule.follows_metric:
-            start_lr, floors = self._initial["groups"][0]["lr"], self.schedule.scheduler.min_lrs
-            for group in new:
-                group["lr"] *= self.lr / start_lr if start_lr else 1
-                floors.append(floors[0])
+            self._apply_cuts_to(new)
+
+    def _replay_schedule(self, old: ParamGroups, new: ParamGroups) -> None:
+        """A scheduler has a list entry for each group, so it is made anew and run up to now."""
+        reached = _options(old)
+        for group, start in zip(old, self._unscheduled, strict=False):
+            group.pop("initial_lr", None)
+            group.update(copy.deepcopy(start))
+        try:
+            self.schedule = self._make_schedule(self.optimizer)
+        except ValueError as error:
+            raise ConfigError(
+                f"an unfrozen layer joined the optimizer, and the scheduler refused its new group "
+                f"({error}). Give the scheduler one value for all groups, and not a list."
+            ) from error
+        self._initial["groups"] += _options(new)
+        self.schedule.run_forward(self.steps)
+        for group, options in zip(old, reached, strict=True):
+            group.update(options)
+
+    def _apply_cuts_to(self, new: ParamGroups) -> None:
+        """Those that a plateau scheduler has made so far."""
+        start_lr = self._initial["groups"][0]["lr"]
+        floors = self.schedule.scheduler.min_lrs
+        for group in new:
+            group["lr"] *= self.lr / start_lr if start_lr else 1
+            floors.append(floors[0])
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -108,12 +126,7 @@ class Optimization:
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Options that this run was given differently from the saved run win over the saved."""
         old, new = state["initial_options"], self._initial
-        for name, what in (("kinds", "optimizer and scheduler"), ("sizes", "parameter groups")):
-            if old[name] != new[name]:
-                raise CheckpointError(
-                    f"the run's {what} were {old[name]} but are now {new[name]}. Resume with the "
-                    "same, or start a new run from these weights with checkpoint=."
-                )
+        _require_same_parts(old, new)
         self.steps = state["step"]
         self.optimizer.load_state_dict(state["optimizer"])
         groups = zip(self.optimizer.param_groups, old["groups"], new["groups"], strict=True)
@@ -131,7 +144,21 @@ class Optimization:
         self.schedule.load_state_dict(state["scheduler"] | changes)
 
 
-def _options(groups: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _require_same_parts(old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+    repair = "Resume with the same, or start a new run from these weights with checkpoint=."
+    if old["kinds"] != new["kinds"]:
+        raise CheckpointError(
+            f"the run's optimizer and scheduler were {old['kinds']} but are now {new['kinds']}. "
+            f"{repair}"
+        )
+    if old["sizes"] != new["sizes"]:
+        raise CheckpointError(
+            f"the run's parameter groups were {old['sizes']} but are now {new['sizes']} tensors "
+            f"long, so other layers are frozen or param_groups has changed. {repair}"
+        )
+
+
+def _options(groups: ParamGroups) -> ParamGroups:
     return copy.deepcopy([{k: v for k, v in group.items() if k != "params"} for group in groups])
 
 

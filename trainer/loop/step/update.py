@@ -46,7 +46,7 @@ class Stepper:
         return totals
 
     def _fusable_tables(self) -> dict[Tensor, Table]:
-        if not self.gradients.are_applied_as_they_come:
+        if self.gradients.must_be_written_out:
             return {}
         return fusable_tables(self.strategy.module, self.optimizer)
 

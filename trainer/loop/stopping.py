@@ -1,0 +1,64 @@
+"""Requests to stop, from a signal or a callback, on which all ranks have to agree."""
+
+import math
+import signal
+import threading
+import time
+from typing import Any
+
+from trainer.loop.callbacks import Callbacks
+from trainer.parallel.strategies import Strategy
+
+# Ranks exchange one number and take the largest. A signal is its own plus `_CALLBACK`, and so wins.
+_NOTHING, _CALLBACK = 0, 1
+
+
+class Stopping:
+    def __init__(self, strategy: Strategy, callbacks: Callbacks) -> None:
+        self.strategy, self.callbacks = strategy, callbacks
+        self.signals = Signals()
+        self._request = _NOTHING
+
+    def agree(self) -> None:
+        """Every rank has to call this. The properties change only here."""
+        own = _CALLBACK if self.callbacks.asked_to_stop else _NOTHING
+        if self.signals.received:
+            own = _CALLBACK + self.signals.received
+        self._request = self.strategy.all_reduce_max(own)
+
+    @property
+    def is_requested(self) -> bool:
+        return self._request != _NOTHING
+
+    @property
+    def by_callback(self) -> bool:
+        return self._request == _CALLBACK
+
+    @property
+    def signal(self) -> int | None:
+        return self._request - _CALLBACK if self._request > _CALLBACK else None
+
+
+class Signals:
+    """Notes SIGTERM and Ctrl-C for the loop to act on. A later Ctrl-C stops at once."""
+
+    def __init__(self) -> None:
+        self.received = 0
+        self._since = math.inf
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> "Signals":
+        if threading.current_thread() is threading.main_thread():  # Python's rule.
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+
+    def _note(self, number: int, _: object) -> None:
+        # A launcher repeats the Ctrl-C that its ranks have just had, so one second is let pass.
+        if number == signal.SIGINT and time.monotonic() - self._since > 1:
+            raise KeyboardInterrupt
+        self.received, self._since = number, min(self._since, time.monotonic())

@@ -1,0 +1,39 @@
+"""A table's weight as a replica sees it. Its values stay on the original's device."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.tables.table import Table
+
+
+class _StandIn(torch.autograd.Function):
+    """A tensor of the weight's shape that takes no memory. Its gradient goes to the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, device: torch.device) -> Tensor:
+        ctx.home = weight.device
+        ctx.set_materialize_grads(False)
+        strides = [0] * weight.dim()
+        return torch.empty_strided(weight.shape, strides, dtype=weight.dtype, device=device)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        return None if grad is None else grad.to(ctx.home), None
+
+
+class RemoteTable(Table):
+    """Lookups fetch only their rows, yet `autograd.grad` finds that they used `weight`."""
+
+    def __init__(self, original: Tensor, device: torch.device) -> None:
+        super().__init__(_StandIn.apply(original, device))
+        self.stored = original
+        self._is_fetched = False
+
+    def fetch_whole(self) -> Tensor:
+        """`weight`, now with its values, for code that reads all of it."""
+        if not self._is_fetched:
+            self.weight.data = self.stored.detach().to(self.weight.device)
+            self._is_fetched = True
+        return self.weight
