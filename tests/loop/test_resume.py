@@ -1,5 +1,6 @@
 import functools
 import itertools
+import multiprocessing
 
 import pytest
 import torch
@@ -73,6 +74,12 @@ def test_other_loaders_resume_exactly(tmp_path, name):
     for step in (1, 2, 4, 7):
         fit(tmp_path / "parts", stop=step, **options)
     assert_same(fit(tmp_path / "parts", **options), expected)
+
+
+def test_workers_end_with_a_run_that_stops_in_mid_epoch(tmp_path):
+    before = set(multiprocessing.active_children())
+    fit(tmp_path, make=user_code.cnn, batches=LOADERS["workers"], max_steps=1)
+    assert set(multiprocessing.active_children()) <= before
 
 
 def test_skipped_rows_are_not_read_again(tmp_path):

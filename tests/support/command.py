@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from hydra._internal.hydra import Hydra
 
 from trainer.cli import main
 from trainer.experiment.modes import training
@@ -60,6 +61,9 @@ class Command:
             patch.setattr(log, "propagate", True)
             if not self.has_plots:
                 patch.setattr(training, "RequirementCache", lambda name: False)
+            if not any(str(each).startswith(("search=", "hydra.mode=")) for each in arguments):
+                # Hydra would compose everything twice, only to learn that this is no sweep.
+                patch.setattr(Hydra, "get_mode", lambda *args, **kwargs: None)
             patch.syspath_prepend(Path.cwd())
             code, message = 0, ""
             try:

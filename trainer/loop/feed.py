@@ -67,6 +67,10 @@ class Feed:
             self.taken, self._batches, self._epoch_start = 0, None, None
         return batches
 
+    def close(self) -> None:
+        """Let go of an unfinished epoch, so that its loader's workers end now."""
+        self._batches = None
+
     def peek(self) -> list[Shard]:
         """The first batch of a new run, which `take` will still give."""
         (first,) = self.take(1)

@@ -62,6 +62,7 @@ class Run:
             reason = "signal"
             raise
         finally:
+            self.train.close()
             end = events.RunEnd(progress.step, reason, best_step, self._history())
             self.callbacks.notify("on_run_end", end)
         return metrics
