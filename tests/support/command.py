@@ -61,7 +61,9 @@ class Command:
             patch.setattr(log, "propagate", True)
             if not self.has_plots:
                 patch.setattr(training, "RequirementCache", lambda name: False)
-            if not any(str(each).startswith(("search=", "hydra.mode=")) for each in arguments):
+            if not any(
+                str(each).startswith(("search=", "cluster=", "hydra.mode=")) for each in arguments
+            ):
                 # Hydra would compose everything twice, only to learn that this is no sweep.
                 patch.setattr(Hydra, "get_mode", lambda *args, **kwargs: None)
             patch.syspath_prepend(Path.cwd())
