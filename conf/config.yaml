@@ -20,6 +20,8 @@ seed: 0
 checkpoint: null
 resume: null
 data_dir: data
+allow: []
+top_labels: null
 
 data:
   train: null
@@ -31,7 +33,9 @@ data:
   layout: csr
   resident: null
   val_fraction: 0.1
-  val_split: random
+  val_split: stratified
+  refit: false
+  rules: 2
 
 trainer:
   max_epochs: null

@@ -28,6 +28,16 @@ class TrainingError(TrainerError, RuntimeError):
     """Training cannot go on: the loss is not finite, or a device is full."""
 
 
+class OutputError(TrainerError, OSError):
+    """A file of the run cannot be written."""
+
+
+class UnnamedCodeError(ConfigError):
+    """A checkpoint names code that nobody has vouched for."""
+
+    paths: Iterable[str] = ()
+
+
 class Interrupted(SystemExit):
     """A signal stopped the run. Left uncaught, it exits with the shell's status for that signal."""
 

@@ -5,3 +5,5 @@ defaults:
 
 hydra:
   mode: MULTIRUN
+  launcher:
+    timeout_min: 52560000 # A century, as submitit has no way to say never.

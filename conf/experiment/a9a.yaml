@@ -7,5 +7,6 @@ defaults:
 data:
   train: ${data_dir}/a9a/a9a
   test: ${data_dir}/a9a/a9a.t
+  val_split: random # The settings were chosen on this split.
 optimizer:
   weight_decay: 0.0001

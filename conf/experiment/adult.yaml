@@ -9,6 +9,7 @@ data:
   train: ${data_dir}/adult/adult.data
   test: ${data_dir}/adult/adult.test.csv
   label: income
+  val_split: random # The settings were chosen on this split.
   columns:
     [age, workclass, fnlwgt, education, education_num, marital_status, occupation, relationship,
      race, sex, capital_gain, capital_loss, hours_per_week, native_country, income]

@@ -7,6 +7,7 @@ data:
   train: ${data_dir}/banking77/train.csv
   test: ${data_dir}/banking77/test.csv
   label: category
+  val_split: random # The settings were chosen on this split.
   text: [text]
   ngrams: 2
   char_ngrams: [2, 5]

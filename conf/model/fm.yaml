@@ -1,2 +1,3 @@
 _target_: trainer.models.FactorizationMachine
 factors: 8
+normalise: true

@@ -90,7 +90,7 @@ def test_resume_takes_the_runs_config_from_any_folder_and_overrides_win(cli, mon
     assert "dropout: 0.1" in (run.folder / "config.yaml").read_text()
 
     assert "first.weight was" in cli.refusal(
-        f"resume={run.folder}", "model.hidden=[9]", folder=run.folder
+        f"resume={run.folder}", "model.hidden=[9]", "trainer.max_epochs=3", folder=run.folder
     )
     write_libsvm(cli.home / "rows", matrix(seed=1), [0, 1] * 25)
     assert "training data has changed" in cli.refusal(f"resume={run.folder}", folder=run.folder)
@@ -128,7 +128,7 @@ def test_own_code_runs_only_when_named_again(cli):
     model = f"model._target_={USER}.Net"
     run = cli(*SMALL, model)
     for arguments in ([f"resume={run.folder}"], ["mode=evaluate", f"checkpoint={run.folder}"]):
-        assert f"add: {model}" in cli.refusal(*arguments)
+        assert f"allow=[{USER}.Net]" in cli.refusal(*arguments)
         assert cli(*arguments, model).metrics["test"] == run.metrics["test"]
 
 
@@ -149,7 +149,7 @@ def test_a_planted_target_is_not_called(cli, planted):
     content = load_checkpoint(cli(*SMALL).folder / "checkpoints/last.pt")
     save_checkpoint(content | {"config": content["config"] | planted}, "planted.pt")
     for arguments in (["resume=planted.pt"], ["mode=evaluate", "checkpoint=planted.pt"]):
-        assert "=os.mkdir" in cli.refusal(*arguments)
+        assert "allow=[os.mkdir]" in cli.refusal(*arguments)
     assert not (cli.home / "ran").exists()
 
 

@@ -159,6 +159,7 @@ def test_format_1_opens_evaluates_and_resumes(cli):
         "data.train=rows.txt",
         "data.weighting=[tfidf]",
         "data.batch_size=8",
+        "data.val_split=random",
     ]
     arguments += [
         "model=mlp",

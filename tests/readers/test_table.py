@@ -11,7 +11,8 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 
 from tests.readers.helpers import all_rows, dense, first, own_labels, restored
 from trainer.errors import ConfigError, DataError
-from trainer.readers import TableReader, delimited
+from trainer.readers import TableReader
+from trainer.readers.table import delimited
 
 ROWS = [
     ["review text", "city", "price", "label"],

@@ -1,5 +1,6 @@
 """Ways to run the command line: in this process, in a quick child, and as users do."""
 
+import copy
 import csv
 import json
 import logging
@@ -59,6 +60,8 @@ class Command:
             patch.setattr(sys, "argv", ["trainer", *map(str, arguments)])
             patch.setattr(log, "handlers", [])
             patch.setattr(log, "propagate", True)
+            for name in ("handlers", "level"):  # Hydra sets these for the whole process.
+                patch.setattr(logging.root, name, copy.copy(getattr(logging.root, name)))
             if not self.has_plots:
                 patch.setattr(training, "RequirementCache", lambda name: False)
             if not any(

@@ -1,15 +1,47 @@
 """The checkpoints of a run: `last.pt`, the one before it, and the best."""
 
+import functools
+import itertools
 import logging
-from collections.abc import Mapping
+import shutil
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint import sealed
 from trainer.checkpoint.storage import pack, read_on_host
 from trainer.errors import CheckpointError
+from trainer.output import writing
 
 log = logging.getLogger("trainer")
+Content = dict[str, Any]
+_RECORDS = ("config.yaml", "run.json", "history.csv", "metrics.json", "curves.png")
+_SUMMARY = ("config", "reader", "sizes", "changes", "step", "progress")
+
+
+def read_content(path: Path) -> Content:
+    return read_on_host(path)[0]
+
+
+def read_summary(path: Path) -> Content:
+    """What a checkpoint says of its run, without the weights. A start needs it several times."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
+    return _summary(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
+
+
+@functools.lru_cache(maxsize=1)
+def _summary(path: Path, *stamp: int) -> Content:
+    return {key: value for key, value in read_content(path).items() if key in _SUMMARY}
+
+
+def read_if_whole(path: Path, read: Callable[[Path], Content] = read_content) -> Content | None:
+    try:
+        return read(path) if path.exists() else None
+    except sealed.DamagedError:
+        return None
 
 
 class Checkpoints:
@@ -18,7 +50,8 @@ class Checkpoints:
         self.last = self.folder / "last.pt"
         self.previous = self.folder / "previous.pt"
         self.best = self.folder / "best.pt"
-        self._last_is_damaged = False
+        self.has_whole_last = True  # As far as is known.
+        self._has_saved = False
 
     @classmethod
     def around(cls, path: Path) -> "Checkpoints | None":
@@ -36,10 +69,10 @@ class Checkpoints:
         return run is not None and run.run.resolve() == self.run.resolve()
 
     def can_resume(self) -> bool:
-        return self.last.exists() or self.previous.exists()
+        return any(path.exists() for path in (self.last, self.previous, self.best))
 
     def require_unused(self) -> None:
-        if self.can_resume() or self.best.exists():
+        if self.can_resume():
             raise CheckpointError(
                 f"{self.run} holds another run's checkpoints. Continue that run with resume=auto, "
                 "or choose another folder."
@@ -50,39 +83,60 @@ class Checkpoints:
             leftover.unlink()
 
     def save(self, content: Mapping[str, Any], is_best: bool = False) -> None:
-        packed = pack(content)
+        if self._has_saved and not self.run.exists():  # Going on would leave two half runs.
+            raise CheckpointError(
+                f"{self.run} is gone. If it was moved, resume from its new place."
+            )
+        packed, self._has_saved = pack(content), True
         if is_best:  # First, so that last.pt never tells of a best.pt that is not there.
             sealed.write(packed, self.best)
         sealed.write(packed, self.last, before_replace=self._keep_previous)
 
     def _keep_previous(self) -> None:
-        if self.last.exists() and not self._last_is_damaged:
+        if self.last.exists() and self.has_whole_last:
             self.last.replace(self.previous)
-        self._last_is_damaged = False
+        self.has_whole_last = True
 
-    def adopt_best(self, source: Path) -> None:
-        sealed.write(sealed.read(source), self.best)
+    def save_best(self, content: Mapping[str, Any]) -> None:
+        sealed.write(pack(content), self.best)
 
-    def newest(self) -> dict[str, Any]:
+    def set_aside(self, files: Sequence[Path], name: str) -> Path:
+        """Move these into a run folder of their own, under `abandoned`, and return that."""
+        names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
+        folders = (self.run / "abandoned" / each for each in names)
+        other = Checkpoints(next(folder for folder in folders if not folder.exists()))
+        with writing(other.run):
+            other.folder.mkdir(parents=True)
+            if self.last in files:  # The folder's records are of that state.
+                for record in filter(Path.exists, (self.run / each for each in _RECORDS)):
+                    shutil.copy2(record, other.run)
+                if self.best.exists() and self.best not in files:
+                    shutil.copy2(self.best, other.best)
+            for file in files:
+                file.replace(other.folder / file.name)
+        return other.run
+
+    def newest(self, read: Callable[[Path], Content] = read_content) -> Content:
         if not self.can_resume():
             raise CheckpointError(f"{self.run} has no checkpoints/last.pt; start the run afresh")
-        try:
-            return read_on_host(self.last)[0]
-        except CheckpointError as error:
-            is_lost = isinstance(error, sealed.DamagedError) or not self.last.exists()
-            if not (is_lost and self.previous.exists()):
-                raise
-            content = read_on_host(self.previous)[0]
-            self._last_is_damaged = True
-            state = "damaged" if self.last.exists() else "missing"
-            log.warning(f"{self.last} is {state}; using {self.previous} instead.")
+        if (content := read_if_whole(self.last, read)) is not None:
             return content
+        found = {path: read_if_whole(path, read) for path in (self.previous, self.best)}
+        whole = {path: content for path, content in found.items() if content is not None}
+        if not whole:
+            return read(next(filter(Path.exists, (self.last, *found))))  # For its error.
+        path = max(whole, key=lambda each: whole[each].get("step", 0))
+        self.has_whole_last = False
+        if read is read_content:  # Or it would be said at each look at the summary too.
+            state = "damaged" if self.last.exists() else "missing"
+            log.warning(f"{self.last} is {state}; using {path} instead.")
+        return whole[path]
 
 
-def read_newest(path: Path) -> dict[str, Any]:
+def read_newest(path: Path, read: Callable[[Path], Content] = read_content) -> Content:
     """The file at `path`, or a run folder's newest whole checkpoint, on the CPU."""
     run = Checkpoints.around(path)
-    return run.newest() if run and path.is_dir() else read_on_host(path)[0]
+    return run.newest(read) if run and path.is_dir() else read(path)
 
 
 def best_file(path: Path) -> Path:
@@ -91,7 +145,8 @@ def best_file(path: Path) -> Path:
     if run is None or not path.is_dir():
         return path
     if not run.best.exists():
-        raise CheckpointError(
-            f"{path} has no checkpoints/best.pt; let the run reach an evaluation, or name a file"
-        )
+        repair = "let the run reach an evaluation, or name a file"
+        if run.can_resume():
+            repair = f"name another file, or have resume={path} choose the best of those left"
+        raise CheckpointError(f"{path} has no checkpoints/best.pt; {repair}")
     return run.best

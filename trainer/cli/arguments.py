@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +26,10 @@ _FLAGS = (
     "--resolve",
     "--version",
 )
+_PATHS: tuple[str, ...] = ("hydra.run.dir", "hydra.sweep.dir", "checkpoint", "resume", "data_dir")
+_PATHS += ("data.train", "data.val", "data.test")
+_NAMES = ("label", "text", "categorical", "numeric", "ignore", "columns", "classes")
+_NOT_TEXT = re.compile(r"[-+]?(?:[\d._]+(?:e[-+]?[\d_]+)?|inf|nan)|true|false", re.IGNORECASE)
 
 
 def quoted(text: str) -> str:
@@ -32,6 +37,24 @@ def quoted(text: str) -> str:
     if re.fullmatch(r"/[\w/.-]*", text, re.ASCII):
         return text
     return QuotedString(text.replace("${", "\\${"), Quote.double).with_quotes()
+
+
+def _as_typed(text: str) -> str:
+    """Hydra would read a path or a name such as 1.10 as a number, and ~ as a folder's name."""
+    key, _, value = text.partition("=")
+    is_path = key.lstrip("+") in _PATHS
+    if is_path and value.startswith("~"):
+        return f"{key}={os.path.expanduser(value)}"
+    is_name = key.lstrip("+").removeprefix("data.") in _NAMES and "data." in key
+    is_a_count = key.endswith("classes") and not value.startswith("[")
+    if not (is_path or is_name) or is_a_count or re.search(r"""['"({]""", value):
+        return text
+
+    def keep(item: re.Match[str]) -> str:
+        return quoted(item[0].strip()) if _NOT_TEXT.fullmatch(item[0].strip()) else item[0]
+
+    items = value[1:-1] if value.startswith("[") and value.endswith("]") else value
+    return f"{key}={value.replace(items, re.sub('[^,]+', keep, items), 1)}" if value else text
 
 
 def _parse(text: str) -> Override:
@@ -74,7 +97,7 @@ class Arguments:
             known.config_path = Path(known.config_path).resolve()
         self.flags = [f"--{name.replace('_', '-')}={v}" for name, v in vars(known).items() if v]
         self.flags += [text for text in rest if text.startswith("-")]
-        self.overrides = [_parse(text) for text in rest if not text.startswith("-")]
+        self.overrides = [_parse(_as_typed(text)) for text in rest if not text.startswith("-")]
         self.has_own_base = bool(known.config_name or known.config_path)
         if known.config_dir and not known.config_path:
             _refuse_shadowed(Path(known.config_dir))

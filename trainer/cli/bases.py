@@ -6,8 +6,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 from omegaconf import OmegaConf
 
-from trainer.checkpoint.folder import Checkpoints, best_file, read_newest
-from trainer.checkpoint.storage import read_on_host
+from trainer.checkpoint.folder import Checkpoints, best_file, read_newest, read_summary
 from trainer.cli.arguments import Arguments, quoted
 from trainer.errors import ConfigError
 from trainer.experiment.schema import CONF
@@ -17,9 +16,11 @@ from trainer.experiment.stored import escaped, stored_config
 def choose_base(arguments: Arguments) -> tuple[str, list[str]]:
     """The name of the primary config, and overrides to put before the user's."""
     resume, checkpoint = arguments.value("resume"), arguments.value("checkpoint")
+    allowed = arguments.value("allow")
+    allowed = allowed if isinstance(allowed, list) else []
     if resume not in (None, "auto"):
         path = Path(str(resume))
-        saved = stored_config(read_newest(path), path) | {"checkpoint": None}
+        saved = stored_config(read_newest(path, read_summary), path, allowed)
         run = Checkpoints.around(path)
         folder = [f"hydra.run.dir={quoted(str(run.run))}"] if run else []
         return _register(saved, arguments), folder
@@ -27,7 +28,7 @@ def choose_base(arguments: Arguments) -> tuple[str, list[str]]:
         for key in filter(arguments.sets, ("data.train", "data.val")):
             raise ConfigError(f"mode={arguments.value('mode')} does not read {key}; use data.test")
         path = best_file(Path(str(checkpoint)))
-        saved = stored_config(read_on_host(path)[0], path)
+        saved = stored_config(read_summary(path), path, allowed)
         # Neither the training data nor the training devices are needed.
         needed = {"model": saved["model"], "task": saved["task"], "seed": saved["seed"]}
         needed["data"] = saved["data"] | {"train": None, "val": None}

@@ -14,13 +14,15 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
+from trainer.cli import local_gpus
 from trainer.cli.arguments import Arguments
 from trainer.cli.bases import choose_base
-from trainer.cli.job import Failure, job
-from trainer.errors import TrainerError, suggest
+from trainer.cli.job import Failure, allowing, job
+from trainer.errors import TrainerError, UnnamedCodeError, suggest
 from trainer.experiment.notices import show_notices
 from trainer.experiment.run import run
 from trainer.experiment.schema import CONF
+from trainer.output import printable
 from trainer.parallel.launcher import global_rank
 from trainer.placement.devices import AbsentDeviceError
 
@@ -33,12 +35,21 @@ def main() -> None:
         kept = [text for text in typed if not text.lstrip("+").startswith("simulate=")]
         command = shlex.join(["python", "-m", "trainer", *kept, "simulate=true"])
         sys.exit(f"Error: {error}\nTo rehearse the run on simulated GPUs:\n  {command}")
+    except UnnamedCodeError as error:
+        kept = [text for text in typed if not text.lstrip("+").startswith("allow=")]
+        paths = [*(Arguments(typed).value("allow") or ()), *error.paths]
+        command = shlex.join(["python", "-m", "trainer", *kept, *allowing(paths)])
+        sys.exit(printable(f"Error: {error}\nThe command is then:\n  {command}"))
     except TrainerError as error:
-        sys.exit("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())]))
+        sys.exit(printable("\n".join([f"Error: {error}", *getattr(error, "__notes__", ())])))
     except (HydraException, OmegaConfBaseException, YAMLError) as error:
         if _passed_through_a_run(error):
             raise
         sys.exit(f"Error: {_explain(error)}")
+    except OSError as error:  # Hydra makes the run's folder.
+        if _passed_through_a_run(error) or error.filename is None:
+            raise
+        sys.exit(f"Error: cannot use {error.filename}: {error.strerror}. Choose another folder.")
 
 
 def _compose_and_run(arguments: Arguments) -> None:
@@ -48,6 +59,7 @@ def _compose_and_run(arguments: Arguments) -> None:
     if global_rank() > 0:
         overrides.append("hydra.run.dir=.")  # Only rank 0 has a folder, and this one exists.
     os.environ["TRAINER_RUN_NAME"] = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+    local_gpus.remember()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand errors to us, unprinted.
     sys.argv[1:] = [*overrides, *arguments.flags]
     try:

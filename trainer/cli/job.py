@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import re
 import shlex
 import sys
 import traceback
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,15 @@ from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
 from trainer.checkpoint.folder import Checkpoints
+from trainer.cli import local_gpus
 from trainer.cli.arguments import quoted
-from trainer.cli.sweep import record_job
+from trainer.cli.given import what_was_given
+from trainer.cli.sweep import JobFile
 from trainer.errors import ConfigError, Interrupted, TrainerError
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.run import run
 from trainer.experiment.stored import escaped, own_code
+from trainer.output import printable
 from trainer.parallel.launcher import global_rank
 
 _DIRECTIONS = {"minimize": "min", "maximize": "max"}
@@ -35,28 +40,51 @@ def job(composed: DictConfig) -> float | None:
     folder = Path(hydra.runtime.output_dir)
     if hydra.mode != RunMode.MULTIRUN:
         try:
-            return _run(composed, folder).score
+            return _run_on_record(composed, JobFile(folder, hydra.overrides.task, None)).score
         except Exception as error:
             raise Failure from error
         finally:
             _remove_if_unused(folder)
+
+    local_gpus.restore(hydra.launcher.get("gpus_per_node"))
+    sweep_folder = Path(hydra.runtime.cwd, hydra.sweep.dir)
     goal = getattr(hydra.sweeper.get("direction"), "name", None)  # Only Optuna's has one.
     try:
-        outcome = _run(composed, folder)
+        return _run_on_record(
+            composed, JobFile(folder, hydra.overrides.task, sweep_folder), goal
+        ).score
+    except Exception as error:
+        # Optuna would give up the whole sweep at an exception, so a failure is the worst score.
+        is_mistake = isinstance(error, TrainerError)
+        print(
+            printable(f"Error: {error}") if is_mistake else traceback.format_exc(), file=sys.stderr
+        )
+        return -math.inf if goal == "maximize" else math.inf
+
+
+def _run_on_record(composed: DictConfig, file: JobFile, goal: str | None = None) -> Outcome:
+    try:
+        outcome = _run(composed, file.path.parent)
         direction = outcome.monitor.direction if outcome.monitor else None
         if goal and direction != _DIRECTIONS[goal]:
             raise ConfigError(
                 f"hydra.sweeper.direction={goal}, but the run's goal is "
                 f"{outcome.monitor or 'none'}; make the two agree, and keep some validation data"
             )
+    except (SystemExit, KeyboardInterrupt):
+        file.record(None, "stopped by a signal")
+        raise
     except Exception as error:
-        # Optuna would give up the whole sweep at an exception, so a failure is the worst score.
-        is_mistake = isinstance(error, TrainerError)
-        print(f"Error: {error}" if is_mistake else traceback.format_exc(), file=sys.stderr)
-        record_job(folder, hydra.overrides.task, None, error)
-        return -math.inf if goal == "maximize" else math.inf
-    record_job(folder, hydra.overrides.task, outcome, None)
-    return outcome.score
+        file.record(None, (str(error).strip().splitlines() or [type(error).__name__])[-1])
+        raise
+    file.record(outcome)
+    return outcome
+
+
+def allowing(paths: Iterable[str]) -> list[str]:
+    """The argument that vouches for these paths to code, if there are any."""
+    plain = [path if re.fullmatch(r"[\w.]+", path, re.ASCII) else quoted(path) for path in paths]
+    return [f"allow=[{','.join(dict.fromkeys(plain))}]"] if plain else []
 
 
 def _run(composed: DictConfig, folder: Path) -> Outcome:
@@ -66,11 +94,14 @@ def _run(composed: DictConfig, folder: Path) -> Outcome:
     ):
         raise ConfigError(f"{missing[0]} is not set; add {missing[0]}=VALUE")
     plain: Any = OmegaConf.to_container(composed, resolve=True)
+    hydra = HydraConfig.get()
+    may_inherit = plain.get("resume") == "auto" or plain.get("checkpoint") is not None
+    given = what_was_given(hydra, looks_in_files=may_inherit)
     try:
-        return run(plain, folder)
+        return run(plain, folder, given, Path(hydra.runtime.cwd))
     except Interrupted:
         if global_rank() == 0 and Checkpoints(folder).can_resume():
-            named = [f"{key}={path}" for key, path in own_code(plain).items()]
+            named = allowing([*own_code(plain).values(), *plain.get("allow", ())])
             command = shlex.join(
                 ["python", "-m", "trainer", f"resume={quoted(str(folder))}", *named]
             )

@@ -1,15 +1,16 @@
 """The `data` part of a config, as datasets and loaders."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError
 from trainer.experiment import components
 from trainer.experiment.schema import DATA_KEYS, Component, Config, Data
 from trainer.readers import Reader, TorchData
+from trainer.readers.holdout import Holdout
 from trainer.sparse import SparseDataset, SparseLoader
 
 PARTS = ("train", "val", "test")
@@ -38,17 +39,24 @@ def make_reader(config: Config) -> Any:
     if isinstance(path := options.get("collate_fn"), str):
         options["collate_fn"] = {"_target_": path, "_partial_": True}
     labels = getattr(components.locate(config.task, "task"), "labels", "classes")
-    return components.build(options, "data", labels=labels)
+    named = components.parameters_of(components.locate(options, "data"))
+    rules = {"rules": config.data.rules} if "rules" in named else {}
+    return components.build(options, "data", labels=labels, **rules)
 
 
 class Datasets:
     def __init__(self, config: Config) -> None:
         self.data, self.seed, self.reader = config.data, config.seed, make_reader(config)
 
-    def training(self) -> tuple[Any, Any]:
-        """The training and validation sets. It fits the reader."""
-        train, val = self.reader.fit(self._source("train"), self._split)
-        return train, val if self.data.val is None else self.read("val")
+    def training(self, encoding: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
+        """The training and validation sets. It fits the reader, unless given a state to keep."""
+        data, source = self.data, self._source("train")
+        split = Holdout(data.val_fraction if data.val is None else 0, data.val_split, self.seed)
+        if encoding is None:
+            train, val = self.reader.fit(source, split)
+        else:
+            train, val = self.reader.fit_like(encoding, source, split)
+        return train, val if data.val is None else self.read("val")
 
     def read(self, part: str, labelled: bool = True) -> Any:
         return self.reader.read(self._source(part), labelled=labelled)
@@ -59,19 +67,6 @@ class Datasets:
             example = "._target_=my_data.Rows" if isinstance(self.reader, TorchData) else "=FILE"
             raise ConfigError(f"data.{part} is not set; add data.{part}{example}")
         return components.build(source, f"data.{part}") if isinstance(source, dict) else source
-
-    def _split(self, rows: int) -> tuple[np.ndarray, np.ndarray]:
-        fraction = self.data.val_fraction if self.data.val is None else 0
-        held = max(round(rows * fraction), 1) if fraction else 0
-        if held >= rows:
-            raise DataError(
-                f"data.train has {rows} row(s), so data.val_fraction={fraction} leaves none to "
-                "train on; give more rows, or set data.val_fraction=0"
-            )
-        is_held = np.arange(rows) >= rows - held
-        if self.data.val_split == "random":
-            np.random.default_rng(self.seed).shuffle(is_held)
-        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
     def loader(self, dataset: Any, is_training: bool = False) -> Iterable[Any]:
         data, shuffle = self.data, is_training and self.data.shuffle

@@ -1,8 +1,10 @@
 """Showing the package's log messages, once for the whole job."""
 
+import io
 import logging
 import sys
 
+from trainer.output import printable
 from trainer.parallel.launcher import global_rank
 
 
@@ -10,7 +12,7 @@ class _Printer(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # The streams are looked up each time, because a progress bar replaces them.
         is_warning = record.levelno >= logging.WARNING
-        text = "Warning: " * is_warning + record.getMessage()
+        text = "Warning: " * is_warning + printable(record.getMessage())
         print(text, file=sys.stderr if is_warning else sys.stdout, flush=True)
 
 
@@ -18,3 +20,6 @@ def show_notices() -> None:
     log = logging.getLogger("trainer")
     log.handlers, log.propagate = [_Printer()], False
     log.setLevel(logging.INFO if global_rank() == 0 else logging.ERROR)
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It would tell of its font cache.
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A column's name may be beyond the terminal.
+        sys.stdout.reconfigure(errors="backslashreplace")

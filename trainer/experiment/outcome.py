@@ -1,5 +1,6 @@
 """What a run hands back to the command line."""
 
+import math
 from dataclasses import dataclass, field
 
 from trainer.loop.monitor import Monitor
@@ -12,5 +13,9 @@ class Outcome:
 
     @property
     def score(self) -> float | None:
-        """The monitored validation metric."""
-        return self.metrics["val"][self.monitor.name] if self.monitor else None
+        """The monitored validation metric. One that is undefined counts as the worst."""
+        if self.monitor is None:
+            return None
+        value = self.metrics["val"].get(self.monitor.name, math.nan)
+        worst = math.inf if self.monitor.direction == "min" else -math.inf
+        return worst if math.isnan(value) else value

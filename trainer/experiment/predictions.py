@@ -1,14 +1,18 @@
 """Scores as the training file's own labels."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainer.errors import ConfigError
-from trainer.tasks import Classification, Multilabel, Task
+from trainer.tasks import Classification, ModelLoss, Multilabel, Task
 
+log = logging.getLogger("trainer")
+MANY_CLASSES = 1000
 TOP_LABELS = 5  # A file can have a million labels, so only the best few get columns.
 
 
@@ -30,7 +34,7 @@ def _scores_classes(scores: Tensor, task: Task, classes: Sequence[Any] | None) -
 
 
 def prediction_rows(
-    batches: Iterable[Any], task: Task, classes: Sequence[Any] | None
+    batches: Iterable[Any], task: Task, classes: Sequence[Any] | None, top: int | None = None
 ) -> Iterator[list[Any]]:
     """The header of predictions.csv, then a row for each input row."""
     for position, scores in enumerate(batches):
@@ -39,30 +43,52 @@ def prediction_rows(
                 "predictions.csv needs a number or a vector for each row; for other "
                 f"predictions, such as {type(task).__name__}'s, call Trainer.predict from Python"
             )
-        columns = _columns(scores, task, classes)
+        columns = _columns(scores, task, classes, top)
         if position == 0:
+            _explain(list(columns), task)
             yield list(columns)
         yield from map(list, zip(*columns.values(), strict=True))
 
 
-def _columns(scores: Tensor, task: Task, classes: Sequence[Any] | None) -> dict[str, Any]:
+def _explain(header: list[str], task: Task) -> None:
+    if isinstance(task, ModelLoss):
+        log.warning(
+            "The numbers in predictions.csv are the model's own outputs. For a classifier they are "
+            "logits, one for each class, and neither labels nor probabilities."
+        )
+    if len(header) > MANY_CLASSES and header[1].startswith("score_"):
+        log.warning(
+            f"predictions.csv gets a column for each of {len(header) - 1:,} classes. "
+            f"top_labels={TOP_LABELS} keeps only each row's best."
+        )
+
+
+def _columns(
+    scores: Tensor, task: Task, classes: Sequence[Any] | None, top: int | None
+) -> dict[str, Any]:
     labels = labels_for(scores, task, classes)
     table = scores.reshape(len(scores), -1)
     rounded = table.float() if table.is_floating_point() else table  # Its digits are the true ones.
     if isinstance(task, Multilabel):
-        names, best = (
-            classes or range(table.shape[1]),
-            rounded.topk(min(TOP_LABELS, table.shape[1])),
-        )
-        columns: dict[str, Any] = {"prediction": [",".join(map(str, row)) for row in labels]}
-        for rank in range(best.values.shape[1]):
-            columns[f"label_{rank + 1}"] = [names[at] for at in best.indices[:, rank].tolist()]
-            columns[f"score_{rank + 1}"] = best.values[:, rank].numpy()
-        return columns
+        joined = [",".join(map(str, row)) for row in labels]
+        return {"prediction": joined, **_best_few(rounded, classes, top or TOP_LABELS)}
     by_column = rounded.T.numpy()
     if not _scores_classes(scores, task, classes):
         return {f"prediction_{at}" if at else "prediction": v for at, v in enumerate(by_column)}
+    if top is not None:
+        of_each = rounded if len(by_column) > 1 else torch.cat([1 - table, table], 1).float()
+        return {"prediction": labels.tolist(), **_best_few(of_each, classes, top)}
     # With two classes, the one score is the second's.
     names = list(classes or range(max(len(by_column), 2)))[-len(by_column) :]
     scored = {f"score_{name}": values for name, values in zip(names, by_column, strict=True)}
     return {"prediction": labels.tolist(), **scored}
+
+
+def _best_few(table: Tensor, classes: Sequence[Any] | None, count: int) -> dict[str, Any]:
+    names = classes or range(table.shape[1])
+    best = table.topk(min(count, table.shape[1]))
+    columns: dict[str, Any] = {}
+    for rank in range(best.values.shape[1]):
+        columns[f"label_{rank + 1}"] = [names[at] for at in best.indices[:, rank].tolist()]
+        columns[f"score_{rank + 1}"] = best.values[:, rank].numpy()
+    return columns

@@ -24,13 +24,22 @@ from trainer.experiment.modes import run_here
 from trainer.experiment.notices import show_notices
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.schema import Config
+from trainer.loop.stopping import requeue_if_asked, stopping_signals
 from trainer.placement import resolve_device_ids
 
-_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT")]
 _GRACE_SECONDS = 3
 
 
 def launch(config: Config, folder: Path) -> Outcome:
+    try:
+        return _launch(config, folder)
+    except Interrupted as stopped:
+        requeue_if_asked(stopped.signal)
+        raise
+
+
+def _launch(config: Config, folder: Path) -> Outcome:
+    signals = [*stopping_signals(), signal.SIGQUIT]  # The launcher passes these on to the ranks.
     with rehearsal(config):
         count = config.processes or len(resolve_device_ids(config.device_ids))
     job = LaunchConfig(
@@ -42,11 +51,12 @@ def launch(config: Config, folder: Path) -> Outcome:
         rdzv_endpoint="localhost:0",
         local_addr="localhost",
         max_restarts=0,
+        signals_to_handle=",".join(each.name for each in signals),
     )
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # One message is enough.
     threads = max(torch.get_num_threads() // count, 1)
     with contextlib.ExitStack() as stack:
-        for number in _SIGNALS:  # The launcher leaves its own handlers behind.
+        for number in signals:  # The launcher leaves its own handlers behind.
             stack.callback(signal.signal, number, signal.getsignal(number))
         reports = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         try:

@@ -1,4 +1,8 @@
-"""Every config key, with its type. Hydra accepts any key after a `+`; this does not."""
+"""Every config key, with its type. Hydra accepts any key after a `+`; this does not.
+
+The defaults here are for a stored config that lacks a key, and never change. New runs get those
+of `conf/`.
+"""
 
 import dataclasses
 import types
@@ -33,7 +37,9 @@ class Data:
     layout: Literal["csr", "coo", "dense"] = "csr"
     resident: bool | None = None
     val_fraction: float = 0.1
-    val_split: Literal["random", "tail"] = "random"
+    val_split: Literal["stratified", "random", "tail"] = "random"
+    refit: bool = True
+    rules: int = 1
     reader: Component = field(default_factory=dict)  # All other keys under `data`.
 
     def __post_init__(self) -> None:
@@ -65,6 +71,8 @@ class Config:
     checkpoint: str | None = None
     resume: str | None = None
     data_dir: str = "data"
+    allow: list[Any] = field(default_factory=list)
+    top_labels: int | None = None
 
     def __post_init__(self) -> None:
         strategy_named(self.strategy)
@@ -79,6 +87,8 @@ class Config:
                 f"processes={self.processes} counts CPU ranks, from 1; "
                 "it needs strategy=ddp, and no GPU in device_ids"
             )
+        if self.top_labels is not None:
+            require_whole_number("top_labels", self.top_labels)
         if self.processes:
             self.device_ids = []
         if self.mode != "train" and self.checkpoint is None:
@@ -115,6 +125,11 @@ def _build(kind: type[T], values: Mapping[str, Any], prefix: str) -> T:
     checked: dict[str, Any] = {}
     for name, value in values.items():
         key = f"{prefix}{name}"
+        if key == "experiment":
+            raise ConfigError(
+                "the experiment's file must have '# @package _global_' as its very first line, "
+                "above any '---' and with no byte-order mark"
+            )
         if name not in hints:
             raise ConfigError(f"{key} is not a config key. {_hint(key, prefix, hints)}")
         hint = hints[name]

@@ -3,15 +3,16 @@
 import dataclasses
 import functools
 import re
-import shlex
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
+import torch
 from omegaconf import OmegaConf
+from torch.optim import lr_scheduler
 
 from trainer import tree
-from trainer.errors import CheckpointError, ConfigError
+from trainer.errors import CheckpointError, UnnamedCodeError
 from trainer.experiment.schema import CONF, Config
 
 # Stands before a path that nobody has vouched for. Setting the key anew removes it.
@@ -44,6 +45,17 @@ def _names_code(key: str) -> bool:
     return key.rpartition(".")[2] == "_target_" or key == "data.collate_fn"
 
 
+def _needs_no_trust(key: str, target: str) -> bool:
+    """This project's components, and torch's own optimizers and schedulers in their places."""
+    module, _, name = target.rpartition(".")
+    found: Any = None
+    if (key, module) == ("optimizer._target_", "torch.optim"):
+        found, kind = getattr(torch.optim, name, None), torch.optim.Optimizer
+    elif (key, module) == ("scheduler._target_", "torch.optim.lr_scheduler"):
+        found, kind = getattr(lr_scheduler, name, None), lr_scheduler.LRScheduler  # type: ignore[assignment]
+    return (isinstance(found, type) and issubclass(found, kind)) or target in shipped_targets()
+
+
 def stored_config(
     content: Mapping[str, Any], path: Path, allow: Collection[str] = ()
 ) -> dict[str, Any]:
@@ -55,10 +67,11 @@ def stored_config(
         )
 
     def mark(key: str, text: str) -> str:
-        is_trusted = not _names_code(key) or text in shipped_targets() or text in allow
+        is_trusted = not _names_code(key) or _needs_no_trust(key, text) or text in allow
         return text if is_trusted else _UNNAMED + text
 
     keys = [each.name for each in dataclasses.fields(Config)]  # So, not `hydra` or `defaults`.
+    keys.remove("allow")  # A checkpoint cannot vouch for itself.
     return _map_text(mark, {key: config[key] for key in keys if key in config})
 
 
@@ -72,7 +85,7 @@ def own_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     found: dict[str, str] = {}
 
     def note(key: str, text: str) -> None:
-        if _names_code(key) and text not in shipped_targets():
+        if _names_code(key) and not _needs_no_trust(key, text):
             found[key] = text
 
     _map_text(note, config, prefix)
@@ -80,15 +93,11 @@ def own_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def require_named(config: Mapping[str, Any], prefix: str = "") -> None:
-    marked = {
-        key: text.removeprefix(_UNNAMED)
-        for key, text in own_code(config, prefix).items()
-        if text.startswith(_UNNAMED)
-    }
-    if marked:
-        arguments = shlex.join(f"{key}={text}" for key, text in marked.items())
-        raise ConfigError(
+    marked = [text for text in own_code(config, prefix).values() if text.startswith(_UNNAMED)]
+    if paths := list(dict.fromkeys(text.removeprefix(_UNNAMED) for text in marked)):
+        error = UnnamedCodeError(
             "the checkpoint names code that this project does not ship, which is run only if you "
-            f"name it too. If you trust it, add: {arguments}\n"
-            f"From Python, pass allow={list(marked.values())}."
+            f"name it too. If you trust it, pass allow={paths}."
         )
+        error.paths = paths
+        raise error

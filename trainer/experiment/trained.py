@@ -1,10 +1,11 @@
 """A checkpoint as a model that is ready to use."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor, nn
@@ -39,20 +40,32 @@ class TrainedModel(DeviceMixin):
             return torch.cat([self.model(x) for x in self._batches(inputs[0])])
         return self.model(*inputs, **named)
 
-    @torch.no_grad()
     def scores(self, rows: Any) -> Tensor:
-        """The task's scores, on the CPU, for a file or a matrix like the training data."""
-        with device_guard(self.device):
-            parts = [self.task.predict(self.model, x).cpu() for x in self._batches(rows)]
+        """The task's scores, on the CPU, for rows like the training data's.
+
+        They may be a file, a matrix, or for a table a frame or a list of dicts with its columns.
+        """
+        parts = list(self._scores(rows))
         return torch.cat(parts) if parts else torch.empty(0)
 
     def predict(self, rows: Any) -> Any:
         """The training file's own labels, one for each row: a list of them for label sets."""
-        return labels_for(self.scores(rows), self.task, self.classes)
+        parts = [labels_for(scores, self.task, self.classes) for scores in self._scores(rows)]
+        if self.task.labels == "sets" and all(isinstance(part, list) for part in parts):
+            return [labels for part in parts for labels in part]
+        return (
+            np.concatenate(parts) if parts else labels_for(torch.empty(0), self.task, self.classes)
+        )
+
+    @torch.no_grad()
+    def _scores(self, rows: Any) -> Iterator[Tensor]:
+        with device_guard(self.device):
+            for x in self._batches(rows):
+                yield self.task.predict(self.model, x).cpu()
 
     def _batches(self, rows: Any) -> SparseLoader:
         if isinstance(rows, SparseDataset):  # It may have been weighted or hashed already.
-            raise DataError("give the file's path or a SciPy matrix, not a SparseDataset")
+            raise DataError("give the file's path, a frame or a SciPy matrix, not a SparseDataset")
         is_file = isinstance(rows, str | os.PathLike)
         dataset = self.reader.read(rows, labelled=False) if is_file else self.reader.encode(rows)
         return SparseLoader(dataset, self._data.batch_size, self.device, layout=self._data.layout)

@@ -1,7 +1,9 @@
 """Passes over data that change nothing: metrics and predictions, each row counted once."""
 
 import contextlib
+import inspect
 import itertools
+import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from trainer.batches import Shard
 from trainer.errors import ConfigError
+from trainer.loop import loaders
 from trainer.loop.feed import Feed
 from trainer.loop.tally import Tally
 from trainer.parallel import lazy_modules
@@ -18,6 +21,7 @@ from trainer.placement import randomness, to_device
 from trainer.placement.devices import CPU
 from trainer.tasks import StepOutput, Task
 
+log = logging.getLogger("trainer")
 _ROWS = "/rows"
 
 
@@ -39,9 +43,9 @@ def evaluate(feed: Feed, limit: int | None = None) -> Results:
                 tally.add(output.loss_sum, output.count, output.scalars)
                 tally.note(_ROWS, _count_rows(shards, output, task))
                 if output.predictions is not None:
-                    seen = output.predictions, output.targets
-            for predictions, targets in _from_all_ranks(strategy, seen, strategy.device):
-                metrics.update(predictions, targets)
+                    seen = output.predictions, output.targets, output.extras
+            for part in _from_all_ranks(strategy, seen, strategy.device):
+                metrics.update(*part)
         tally.settle()
         rows = int(tally.sums.pop(_ROWS))
         computed = metrics.compute(may_fail=limit is not None)
@@ -53,6 +57,8 @@ def evaluate(feed: Feed, limit: int | None = None) -> Results:
 def predict(feed: Feed) -> Iterator[tuple[Any, int | None]]:
     """Each batch's predictions, on the CPU, and its rows if they are known."""
     strategy = feed.strategy
+    if loaders.is_shuffled(feed.loader):
+        log.warning("The loader shuffles, so the predictions are not in the order of its dataset.")
     with _evaluating(strategy):
         for shards in _batches(feed, predict=True):
             predictions = strategy.predict(shards)
@@ -105,14 +111,14 @@ class _Metrics:
         self.task, self.device = task, device
         self.metrics: dict[str, Any] | None = None
 
-    def update(self, predictions: Any, targets: Any) -> None:
+    def update(self, predictions: Any, targets: Any, extras: Mapping[str, Any] | None) -> None:
         scores = self.task.scores(predictions)
         if self.metrics is None:
             self.metrics = {**self.task.default_metrics(scores), **self.task.metrics}
             for metric in self.metrics.values():
                 _prepare(metric, self.device)
         for metric in self.metrics.values():
-            metric.update(scores, _without_last_one(targets, scores))
+            metric.update(scores, _without_last_one(targets, scores), **_wanted(metric, extras))
 
     def compute(self, may_fail: bool) -> Results:
         if self.task.metrics and self.metrics is None:
@@ -127,6 +133,11 @@ class _Metrics:
                     results.metrics[key] = value
                     results.higher_is_better[key] = getattr(metric, "higher_is_better", None)
         return results
+
+
+def _wanted(metric: Any, extras: Mapping[str, Any] | None) -> dict[str, Any]:
+    named = inspect.signature(metric.update).parameters if extras else {}
+    return {name: extra for name, extra in (extras or {}).items() if name in named}
 
 
 def _without_last_one(targets: Any, scores: Any) -> Any:

@@ -26,6 +26,13 @@ def explaining_errors(devices: Sequence[torch.device]) -> Iterator[None]:
             "data.resident=false or trainer.precision=bf16, shrink the model, or name a freer GPU "
             "in device_ids."
         ) from error
+    except (MemoryError, RuntimeError) as error:
+        if not isinstance(error, MemoryError) and "DefaultCPUAllocator" not in str(error):
+            raise
+        raise TrainingError(
+            "the host is out of memory, or the job is at its limit (see ulimit -a). Lower "
+            "data.batch_size, shrink the model, set data.hash_features, or ask for more memory."
+        ) from error
     except ValueError as error:
         if not str(error).startswith("Expected more than 1 value per channel"):
             raise

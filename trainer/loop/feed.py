@@ -80,6 +80,8 @@ class Feed:
 
     def whole_pass(self) -> Iterator[list[Shard]]:
         """Every batch once, for evaluation. Each shard knows its rows, where they can be told."""
+        if cause := loaders.why_not_each_row_once(self.loader):
+            self.splitter.notices.warn(f"The loader will not give each row once, as {cause}.")
         self._place_loader()
         self._epoch_start = None
         batches = self.loader.in_order() if self.is_ordered else self._open()

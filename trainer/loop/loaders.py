@@ -1,5 +1,6 @@
 """What can be learned from a loader about the batches that it makes."""
 
+import logging
 from collections.abc import Iterator, Sized
 from typing import Any
 
@@ -9,13 +10,17 @@ from torch.utils.data import (
     Dataset,
     DistributedSampler,
     IterableDataset,
+    RandomSampler,
     default_collate,
 )
 
 from trainer.batches import Collation
+from trainer.batches.streams import shares_rows_among_workers
 from trainer.errors import ConfigError, DataError
 from trainer.sparse.collation import collate
 from trainer.sparse.order import OrderedLoader
+
+log = logging.getLogger("trainer")
 
 
 def check_loader(loader: Any) -> None:
@@ -31,6 +36,37 @@ def check_loader(loader: Any) -> None:
             "the loader has a DistributedSampler, which repeats rows. Remove it: every rank "
             "must yield the same whole batches, and the trainer takes each rank's rows."
         )
+    if isinstance(loader, DataLoader) and _workers_repeat_rows(loader):
+        log.warning(
+            f"{type(loader.dataset).__name__} does not call get_worker_info, so each of the "
+            f"{loader.num_workers} workers may yield all of its rows. Share them out, or use one."
+        )
+
+
+def _workers_repeat_rows(loader: DataLoader[Any]) -> bool:
+    if loader.num_workers < 2 or loader.worker_init_fn is not None:
+        return False
+    is_stream = isinstance(loader.dataset, IterableDataset)
+    return is_stream and not shares_rows_among_workers(loader.dataset)
+
+
+def why_not_each_row_once(loader: Any) -> str | None:
+    """The setting by which a pass for evaluation would lose or repeat rows, if there is one."""
+    if not isinstance(loader, DataLoader):
+        return None
+    batches: Any = loader.batch_sampler
+    sampler = getattr(batches, "sampler", loader.sampler)
+    if getattr(sampler, "replacement", False):
+        return "its sampler draws with replacement"
+    if type(batches) is BatchSampler and batches.drop_last:
+        divides = isinstance(sampler, Sized) and len(sampler) % batches.batch_size == 0
+        return None if divides else "it has drop_last=True"
+    return None
+
+
+def is_shuffled(loader: Any) -> bool:
+    sampler = getattr(loader, "sampler", None) if isinstance(loader, DataLoader) else None
+    return isinstance(sampler, RandomSampler)
 
 
 def rereadable(loader: Any) -> Any:

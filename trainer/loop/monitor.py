@@ -44,6 +44,13 @@ class Monitor:
     def __str__(self) -> str:
         return f"{self.direction} {self.name}"
 
+    def why_undefined(self) -> str:
+        return (
+            f"trainer.monitor={self.name} is undefined, most likely as the validation rows lack a "
+            "class. While it is, it neither stops the run nor chooses the weights. Set "
+            "data.val_split=stratified, raise data.val_fraction, or monitor the loss."
+        )
+
     def score(self, metrics: Mapping[str, float]) -> float:
         """The monitored value, signed so that lower is better."""
         return -metrics[self.name] if self.direction == "max" else metrics[self.name]

@@ -1,19 +1,41 @@
 """How far a run has come: plain data, saved whole in each checkpoint."""
 
-import dataclasses
+import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from trainer.loop.monitor import Monitor
 from trainer.loop.settings import Settings
 
+_BLOCK = 256
+
 
 class Score(NamedTuple):
-    value: float  # Lower is better.
+    value: float  # Lower is better. Infinity stands for one that was not defined.
     # The extra evaluation that closes a run must not alter when a continued run stops.
     is_regular: bool
+
+
+class _Archive:
+    """A growing list's older items as blocks of JSON, each made once.
+
+    Every save holds the whole history. Item by item, a run's time would grow with its square.
+    """
+
+    def __init__(self) -> None:
+        self.blocks: list[str] = []
+
+    def split(self, items: Sequence[Any]) -> tuple[list[str], Sequence[Any]]:
+        """The blocks, and the items after them. The last item, which may change, is in no block."""
+        while (start := len(self.blocks) * _BLOCK) + _BLOCK < len(items):
+            self.blocks.append(json.dumps(items[start : start + _BLOCK], default=float))
+        return list(self.blocks), items[start:]
+
+    @staticmethod
+    def join(blocks: Sequence[str], rest: Sequence[Any]) -> list[Any]:
+        return [item for block in blocks for item in json.loads(block)] + list(rest)
 
 
 @dataclass
@@ -24,6 +46,16 @@ class Progress:
     history: list[dict[str, float]] = field(default_factory=list)
     scores: list[Score] = field(default_factory=list)  # One for each evaluation under `monitor`.
     monitor: Monitor | None = None
+    best_step: int | None = None  # That of the weights in best.pt.
+
+    def __post_init__(self) -> None:
+        self._old_history, self._old_scores = _Archive(), _Archive()
+
+    @classmethod
+    def of(cls, checkpoint: Mapping[str, Any]) -> Self:
+        progress = cls()
+        progress.load_state_dict(checkpoint["progress"])
+        return progress
 
     @property
     def is_evaluated(self) -> bool:
@@ -33,22 +65,34 @@ class Progress:
     @property
     def metrics(self) -> dict[str, float]:
         """The validation metrics of this step, if it has had any."""
-        row = self.history[-1] if self.history and self.is_evaluated else {}
-        return {name[4:]: value for name, value in row.items() if name.startswith("val_")}
+        return _validation_metrics(self.history[-1]) if self.history and self.is_evaluated else {}
 
-    def record(self, monitor: Monitor, metrics: Mapping[str, float], is_regular: bool) -> bool:
-        """Note an evaluation's score, and say whether it is the best so far."""
-        if monitor != self.monitor:  # Old scores do not compare.
-            self.monitor, self.scores = monitor, []
-        value = monitor.score(metrics)
-        value = math.inf if math.isnan(value) else value
-        is_best = all(value < earlier.value for earlier in self.scores)
-        self.scores.append(Score(value, is_regular))
-        return is_best
+    def record(self, row: dict[str, float], monitor: Monitor | None, is_regular: bool) -> bool:
+        """Add this step's evaluation, and say whether it is the best so far."""
+        self.history.append(row)
+        if monitor != self.monitor and monitor is not None:  # Old scores do not compare.
+            self.monitor, self.scores, self._old_scores = monitor, [], _Archive()
+        if monitor is not None:
+            self.scores.append(Score(self.rank(self.step)[0], is_regular))
+        # With nothing to judge by, the latest weights are the best.
+        is_judged = monitor is not None and self.best_step is not None
+        if not is_judged or self.rank(self.step) < self.rank(self.best_step):
+            self.best_step = self.step
+        return self.best_step == self.step
+
+    def rank(self, step: int | None) -> tuple[float, float]:
+        """Orders evaluations, best first. Of equal ones the earlier wins, unless undefined."""
+        row = next((row for row in reversed(self.history) if row["step"] == step), None)
+        if row is None:
+            return math.inf, math.inf
+        metrics, value = _validation_metrics(row), math.nan
+        if self.monitor and self.monitor.name in metrics:
+            value = self.monitor.score(metrics)
+        return (value, row["step"]) if value < math.inf else (math.inf, -row["step"])
 
     def since_improvement(self) -> int:
-        regular = [score.value for score in self.scores if score.is_regular]
-        return len(regular) - 1 - regular.index(min(regular)) if regular else 0
+        values = [each.value for each in self.scores if each.is_regular and each.value < math.inf]
+        return len(values) - 1 - values.index(min(values)) if values else 0
 
     def limit_reached(self, settings: Settings) -> str | None:
         if settings.max_steps and self.step >= settings.max_steps:
@@ -65,13 +109,37 @@ class Progress:
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        state = dataclasses.asdict(self)
-        state["scores"] = [tuple(score) for score in self.scores]
-        state["monitor"] = None if self.monitor is None else str(self.monitor)
-        return state
+        earlier_history, history = self._old_history.split(self.history)
+        earlier_scores, scores = self._old_scores.split(self.scores)
+        return {
+            "step": self.step,
+            "epoch": self.epoch,
+            "train_sums": dict(self.train_sums),
+            "earlier_history": earlier_history,
+            "history": history,
+            "earlier_scores": earlier_scores,
+            "scores": [tuple(score) for score in scores],
+            "monitor": None if self.monitor is None else str(self.monitor),
+            "best_step": self.best_step,
+        }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.__post_init__()
         self.step, self.epoch = state["step"], state["epoch"]
-        self.train_sums, self.history = state["train_sums"], state["history"]
-        self.scores = [Score(*score) for score in state["scores"]]
+        self.train_sums = dict(state["train_sums"])
+        self.history = _Archive.join(state.get("earlier_history", ()), state["history"])
+        scores = _Archive.join(state.get("earlier_scores", ()), state["scores"])
+        self.scores = [Score(*score) for score in scores]
         self.monitor = None if state["monitor"] is None else Monitor.parse(state["monitor"])
+        self.best_step = state["best_step"] if "best_step" in state else self._best_by_scores()
+
+    def _best_by_scores(self) -> int | None:
+        """For a checkpoint that does not say. The scores are those of the history's last rows."""
+        if not self.scores:
+            return int(self.history[-1]["step"]) if self.history else None
+        values = [score.value for score in self.scores]
+        return int(self.history[values.index(min(values)) - len(values)]["step"])
+
+
+def _validation_metrics(row: Mapping[str, float]) -> dict[str, float]:
+    return {name[4:]: value for name, value in row.items() if name.startswith("val_")}

@@ -1,6 +1,7 @@
 """The loop: advance to the next evaluation, save or stop, and then do that."""
 
 import dataclasses
+import math
 from pathlib import Path
 from types import MappingProxyType
 
@@ -17,8 +18,9 @@ from trainer.loop.progress import Progress, Score
 from trainer.loop.settings import Settings
 from trainer.loop.state import Saver
 from trainer.loop.step import Optimization, Stepper
-from trainer.loop.stopping import Stopping
+from trainer.loop.stopping import Stopping, requeue_if_asked
 from trainer.loop.tally import Tally
+from trainer.notices import Notices
 from trainer.parallel.strategies import Strategy
 
 CHECK_EVERY = 50  # Steps between looks at the loss. Each look makes the host wait for a GPU.
@@ -43,6 +45,7 @@ class Run:
     def __post_init__(self) -> None:
         self.tally = Tally(self.strategy, self.progress.train_sums)
         self.stopping = Stopping(self.strategy, self.callbacks)
+        self.notices = Notices()
 
     def execute(self) -> dict[str, float]:
         """Train to the end. Returns the validation metrics of the best weights, and loads those."""
@@ -55,7 +58,7 @@ class Run:
         try:
             with self.stopping.signals, self.optimization.mode.training():
                 ending = self._train()
-            if progress.scores:
+            if progress.scores and progress.best_step is not None:
                 best_step, metrics = self.saver.restore_best()
             reason = ending
         except (Interrupted, KeyboardInterrupt):
@@ -65,6 +68,8 @@ class Run:
             self.train.close()
             end = events.RunEnd(progress.step, reason, best_step, self._history())
             self.callbacks.notify("on_run_end", end)
+            if reason == "signal" and self.stopping.signal is not None:
+                requeue_if_asked(self.stopping.signal)
         return metrics
 
     def _train(self) -> str:
@@ -138,16 +143,18 @@ class Run:
         row["lr"] = float(self.optimization.lr)
         row |= {f"train_{name}": mean for name, mean in self.tally.take_means().items()}
         metrics: dict[str, float] = {}
-        is_best = True  # With nothing to judge by, the latest weights are the best.
+        monitor = None
         if self.val is not None:
             results = evaluate(self.val)
             metrics = results.metrics
             require_finite_loss(metrics["loss"], progress.step, "validation")
             row |= {f"val_{name}": value for name, value in metrics.items()}
-            is_best = progress.record(Monitor.choose(self.settings, results), metrics, is_regular)
-            if is_regular:
-                self._tell_scheduler()
-        progress.history.append(row)
+            monitor = Monitor.choose(self.settings, results)
+            if math.isnan(metrics[monitor.name]):
+                self.notices.warn(monitor.why_undefined())
+        is_best = progress.record(row, monitor, is_regular)
+        if monitor and is_regular:
+            self._tell_scheduler()
 
         views = MappingProxyType(metrics), MappingProxyType(row)
         event = events.Evaluation(progress.step, progress.epoch, *views, is_best)
@@ -162,8 +169,9 @@ class Run:
             self._tell_scheduler()
 
     def _tell_scheduler(self) -> None:
-        assert self.progress.monitor is not None
-        self.optimization.schedule.follow(self.progress.monitor, self.progress.scores[-1].value)
+        monitor, score = self.progress.monitor, self.progress.scores[-1].value
+        if monitor and score < math.inf:
+            self.optimization.schedule.follow(monitor, score)
 
     def _reason_to_stop(self) -> str | None:
         """A signal is none: it interrupts a run that is not finished."""

@@ -40,7 +40,7 @@ class Stopping:
 
 
 class Signals:
-    """Notes SIGTERM and Ctrl-C for the loop to act on. A later Ctrl-C stops at once."""
+    """Notes a signal for the loop to act on. A second Ctrl-C stops at once."""
 
     def __init__(self) -> None:
         self.received = 0
@@ -49,7 +49,7 @@ class Signals:
 
     def __enter__(self) -> "Signals":
         if threading.current_thread() is threading.main_thread():  # Python's rule.
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in stopping_signals():
                 self._previous[number] = signal.signal(number, self._note)
         return self
 
@@ -61,4 +61,26 @@ class Signals:
         # A launcher repeats the Ctrl-C that its ranks have just had, so one second is let pass.
         if number == signal.SIGINT and time.monotonic() - self._since > 1:
             raise KeyboardInterrupt
-        self.received, self._since = number, min(self._since, time.monotonic())
+        self._since = min(self._since, time.monotonic())
+        if not _requeues(self._previous.get(self.received)):  # Slurm may send several.
+            self.received = number
+
+
+def stopping_signals() -> list[signal.Signals]:
+    """Ctrl-C and SIGTERM; and those of the others that would end the process with nothing saved."""
+    others = (signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
+    handlers = {number: signal.getsignal(number) for number in others}
+    fatal = [
+        n for n, handler in handlers.items() if handler == signal.SIG_DFL or _requeues(handler)
+    ]
+    return [signal.SIGINT, signal.SIGTERM, *fatal]
+
+
+def requeue_if_asked(number: int) -> None:
+    """Once the run is saved, give submitit the signal by which it queues the job again."""
+    if _requeues(signal.getsignal(number)):
+        signal.raise_signal(number)
+
+
+def _requeues(handler: Any) -> bool:
+    return getattr(handler, "__name__", "") == "checkpoint_and_try_requeue"

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import logging
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -38,7 +37,6 @@ from trainer.placement import device_guard, device_of, place, randomness, requir
 from trainer.placement.devices import CPU
 from trainer.tasks import Task
 
-log = logging.getLogger("trainer")
 PathLike = str | os.PathLike[str]
 
 
@@ -170,11 +168,7 @@ class Trainer:
         )
         if saved is not None:
             training.restore(saved)
-            if self.progress.scores and not store.adopt_best():
-                log.warning(
-                    "The run's best.pt is not there, so the search for the best starts again."
-                )
-                self.progress.scores.clear()
+            self.progress.best_step = store.take_over(saved, self._extra)
 
         return Run(
             settings=settings,

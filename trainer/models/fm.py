@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import require_whole_number
+from trainer.layouts import Csr
 from trainer.models.mlp import Linear
 from trainer.placement import DeviceMixin
 from trainer.sparse import SparseLinear
@@ -13,12 +14,18 @@ from trainer.tables import product
 class FactorizationMachine(DeviceMixin):
     """A linear model plus `dot(v[i], v[j]) * x[i] * x[j]` for each pair of features.
 
-    Every output has its own vectors `v`, of length `factors`.
+    Every output has its own vectors `v`, of length `factors`. `normalise` divides the pairs' sum by
+    the row's squared length, or with many features in a row it would drown the linear part.
     """
 
-    def __init__(self, in_features: int, out_features: int, factors: int = 8) -> None:
+    normalise = False  # For a model that was pickled without it.
+
+    def __init__(
+        self, in_features: int, out_features: int, factors: int = 8, normalise: bool = False
+    ) -> None:
         super().__init__()
         require_whole_number("model.factors", factors)
+        self.normalise = normalise
         self.linear = Linear(in_features, out_features)
         self.vectors = SparseLinear(in_features, out_features * factors, bias=False)
         nn.init.normal_(self.vectors.weight, std=0.01)
@@ -27,7 +34,8 @@ class FactorizationMachine(DeviceMixin):
         linear = self.linear(x)
         # The sum over pairs is half of (the square of the sum, less the sum of the squares).
         sums, squares = self._sums(x)
-        return linear + (sums.square() - squares).unflatten(1, (linear.shape[1], -1)).sum(2) / 2
+        pairs = (sums.square() - squares).unflatten(1, (linear.shape[1], -1)).sum(2) / 2
+        return linear + (pairs / _squared_lengths(x).clamp(min=1) if self.normalise else pairs)
 
     @torch._disable_dynamo  # As in SparseLinear.
     def _sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -36,3 +44,14 @@ class FactorizationMachine(DeviceMixin):
         used, rows = self.vectors.gather(x)
         squared = used._replace(values=used.values.square())
         return product(used, rows), product(squared, rows.square())
+
+
+@torch._disable_dynamo
+def _squared_lengths(x: Tensor) -> Tensor:
+    if x.layout == torch.strided:
+        return x.square().sum(1, keepdim=True)
+    matrix = Csr.of(x)
+    squared = matrix._replace(
+        columns=torch.zeros_like(matrix.columns), values=matrix.values.square(), width=1
+    )
+    return product(squared, matrix.values.new_ones(1, 1))

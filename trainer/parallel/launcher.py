@@ -33,7 +33,7 @@ def rank_device(device_ids: Sequence[int] | None) -> torch.device:
     """Local rank `r` uses `device_ids[r]`. With no ids it uses GPU `r`, if there are GPUs."""
     local = local_rank()
     if device_ids is None:
-        return resolve_device_ids([local] if torch.cuda.is_available() else [])[0]
+        return resolve_device_ids([local] if torch.cuda.is_available() else None)[0]
     if (devices := resolve_device_ids(device_ids)) == [CPU]:
         return CPU
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", max(len(devices), local + 1)))

@@ -80,6 +80,7 @@ def merge(outputs: Sequence[StepOutput], joiner: Joiner) -> StepOutput:
         sum(counts),
         predictions=joiner.join([output.predictions for output in outputs]),
         targets=joiner.join([output.targets for output in outputs]),
+        extras=joiner.join([output.extras for output in outputs]),
         scalars={name: total / at_least_one(weights[name]) for name, total in sums.items()},
     )
 

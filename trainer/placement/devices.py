@@ -1,6 +1,7 @@
 """The edge where what users type becomes a concrete device."""
 
 import contextlib
+import logging
 import operator
 import os
 from collections.abc import Iterator, Sequence
@@ -9,6 +10,9 @@ from typing import Any
 import torch
 
 from trainer.errors import PlacementError
+from trainer.placement.startup import require_kernels, why_cuda_cannot_start
+
+log = logging.getLogger("trainer")
 
 DeviceLike = torch.device | str | int
 CPU = torch.device("cpu")
@@ -99,11 +103,25 @@ def check_device_ids(device_ids: Any) -> list[int]:
 
 def resolve_device_ids(device_ids: Any) -> list[torch.device]:
     """The devices to use, in order. None is one GPU if there is one; an empty list is the CPU."""
-    if device_ids is None:
-        return [concrete("cuda") if torch.cuda.is_available() else CPU]
-    ids = check_device_ids(device_ids)
+    ids = None if device_ids is None else check_device_ids(device_ids)
+    if ids == []:
+        return [CPU]
+    obstacle = why_cuda_cannot_start()
+    if ids is None:
+        if obstacle:
+            log.warning(
+                f"{obstacle} Going on with the CPU; 'device_ids=[]' chooses that in silence."
+            )
+        if obstacle or not torch.cuda.is_available():
+            return [CPU]
+        ids = [concrete("cuda").index]
+    if obstacle:
+        raise AbsentDeviceError(f"device_ids={ids} cannot be used. {obstacle}")
     if absent := [index for index in ids if index >= torch.cuda.device_count()]:
         raise AbsentDeviceError(
             f"device_ids={ids} names cuda:{absent[0]}, which does not exist. {describe_gpus()}"
         )
-    return [torch.device("cuda", index) for index in ids] or [CPU]
+    devices = [torch.device("cuda", index) for index in ids]
+    for device in devices:
+        require_kernels(device)
+    return devices

@@ -1,25 +1,42 @@
 """What every reader does: labels, weighting, the validation split and the saved state."""
 
 import abc
-import functools
-from collections.abc import Callable, Mapping, Sequence
+import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 
 from trainer.errors import CheckpointError, ConfigError, DataError, suggest
 from trainer.readers import options
+from trainer.readers.classes import fit_classes, stated_classes
 from trainer.readers.columns import drop_columns, hash_columns, report_dropped
 from trainer.readers.files import Source, find_files
-from trainer.readers.labels import TASKS, Labels, encode_labels, fit_classes
-from trainer.readers.weighting import Weighting
+from trainer.readers.holdout import Rows, Split, split_rows
+from trainer.readers.labels import TASKS, Labels, class_numbers, encode_labels
+from trainer.readers.weighting import Weighting, warn_if_unscaled
 from trainer.sparse import SparseDataset, SparseRows
 from trainer.sparse.dataset import MAX_WIDTH
 
-Split = Callable[[int], tuple[np.ndarray, np.ndarray]]
-STATE_VERSION = 1
+log = logging.getLogger("trainer")
+STATE_VERSION = 2
+NEWEST_RULES = 2
+Parts = tuple[SparseDataset, SparseDataset | None]  # For training, and for validation.
+
+
+class SplitOnce:
+    """A reader may need the training rows before it is done. It gets the same ones as `fit`."""
+
+    def __init__(self, split: Split, kind: str) -> None:
+        self._split, self._kind = split, kind
+        self._rows: Rows | None = None
+
+    def __call__(self, rows: int, labels: Labels | None = None) -> Rows:
+        if self._rows is None:
+            classes = labels.one_for_each_row() if labels and self._kind == "classes" else None
+            self._rows = split_rows(self._split, rows, classes)
+        return self._rows
 
 
 class Reader(abc.ABC):
@@ -30,9 +47,16 @@ class Reader(abc.ABC):
     """
 
     format: ClassVar[str]
+    # The options that a saved state overrides.
+    fitted_options: ClassVar[tuple[str, ...]] = ("weighting", "hash_features")
 
     def __init__(
-        self, labels: str, weighting: Sequence[str] | None, hash_features: int | None
+        self,
+        labels: str,
+        weighting: Sequence[str] | None,
+        hash_features: int | None,
+        classes: Sequence[Any] | None = None,
+        rules: int = 1,
     ) -> None:
         if labels not in list(TASKS):
             raise ConfigError(f"labels is {labels!r}. {suggest(str(labels), TASKS)}")
@@ -41,20 +65,38 @@ class Reader(abc.ABC):
         self.width = 0
         self.classes: list[Any] | None = None
         self.weighting = Weighting(weighting)
+        self.rules = options.whole_number("rules", rules, 1, NEWEST_RULES) or 1
+        self._stated_classes = stated_classes(classes, labels)
 
-    def fit(self, source: Source, split: Split) -> tuple[SparseDataset, SparseDataset | None]:
+    def fit(self, source: Source, split: Split) -> Parts:
         """Read the training source. `split(n_rows)` gives its training and validation rows."""
-        split, self.width = functools.cache(split), 0
-        rows, labels = self._fit(find_files(source), split)
-        self.classes = fit_classes(labels, self.labels)
-        training, validation = split(len(rows))
-        self.weighting.fit(rows, training)
-        whole = self._dataset(rows, labels)
+        once, self.width = SplitOnce(split, self.labels), 0
+        rows, labels = self._fit(find_files(source), once)
+        self.classes = self._stated_classes or fit_classes(labels, self.labels)
+        self.weighting.fit(rows, once(len(rows), labels)[0])
+        if self.format != "table" and not self.weighting.steps:  # A table scales its own numbers.
+            warn_if_unscaled(rows, labels.name)
+        parts = self._parts(rows, labels, once)
         self.width = rows.width
-        return (
-            whole if len(training) == len(whole) else whole.subset(training),
-            whole.subset(validation) if len(validation) else None,
-        )
+        return parts
+
+    def fit_like(self, state: Mapping[str, Any], source: Source, split: Split) -> Parts:
+        """As `fit`, but with the encoding and classes of a model that is to be trained further."""
+        self.load_state_dict({**state, "labels": self.labels})
+        rows, labels = self._read(find_files(source), labelled=True)
+        assert labels is not None
+        if state["labels"] != self.labels or self._has_other_classes(labels):
+            self.classes = self._stated_classes or fit_classes(labels, self.labels)
+            log.warning(
+                f"{labels.name} has other labels than the checkpoint was trained on, so the "
+                "model's outputs have to learn a new meaning"
+            )
+        return self._parts(rows, labels, SplitOnce(split, self.labels))
+
+    def _has_other_classes(self, labels: Labels) -> bool:
+        if self._stated_classes is not None:
+            return self._stated_classes != self.classes
+        return self.classes is not None and bool((class_numbers(labels, self.classes) < 0).all())
 
     def read(self, source: Source, *, labelled: bool = True) -> SparseDataset:
         """Read a later file as the training one was. With `labelled=False`, ignore any labels."""
@@ -80,14 +122,15 @@ class Reader(abc.ABC):
             "width": self.width,
             "hash_features": self.hash_features,
             "weighting": self.weighting.state(),
+            "rules": self.rules,
             **self._state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on a fitted state. It overrides the options that shaped it."""
-        if (version := state.get("version")) != STATE_VERSION:
+        if (version := state.get("version")) not in range(1, STATE_VERSION + 1):
             raise CheckpointError(
-                f"the saved reader has version {version!r}, but this release reads version "
+                f"the saved reader has version {version!r}, but this release reads up to "
                 f"{STATE_VERSION}; use the release that wrote it, or a later one"
             )
         if (saved := state.get("format")) != self.format:
@@ -99,7 +142,7 @@ class Reader(abc.ABC):
             )
         try:
             width, classes = state["width"], state["classes"]
-            self.hash_features = state["hash_features"]
+            self.hash_features, self.rules = state["hash_features"], state.get("rules", 1)
             if not 0 < width <= MAX_WIDTH or self.hash_features not in (None, width):
                 raise ValueError(f"width {width} with hash_features {self.hash_features}")
             self.classes = classes.tolist() if isinstance(classes, torch.Tensor) else classes
@@ -113,7 +156,7 @@ class Reader(abc.ABC):
             ) from None
 
     @abc.abstractmethod
-    def _fit(self, files: list[Path], split: Split) -> tuple[SparseRows, Labels]:
+    def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
         """Learn the format's own state, and return every row, not yet weighted."""
 
     @abc.abstractmethod
@@ -135,8 +178,19 @@ class Reader(abc.ABC):
         return kept
 
     def _dataset(self, rows: SparseRows, labels: Labels | None) -> SparseDataset:
-        targets = labels and encode_labels(labels, self.labels, self.classes)
-        return SparseDataset(self.weighting.apply(rows), targets, self.classes)
+        if labels is None:
+            return SparseDataset(self.weighting.apply(rows), None, self.classes)
+        targets, unseen = encode_labels(labels, self.labels, self.classes)
+        extras = None if unseen is None else {"unseen_labels": unseen}
+        return SparseDataset(self.weighting.apply(rows), targets, self.classes, extras)
+
+    def _parts(self, rows: SparseRows, labels: Labels, split: SplitOnce) -> Parts:
+        whole = self._dataset(rows, labels)
+        training, validation = split(len(rows), labels)
+        return (
+            whole if len(training) == len(whole) else whole.subset(training),
+            whole.subset(validation) if len(validation) else None,
+        )
 
     def _require_fitted(self) -> None:
         if not self.width:

@@ -62,7 +62,9 @@ class Writer:
 def cache_folder() -> Path:
     if chosen := os.environ.get("TRAINER_CACHE"):
         return Path(chosen).expanduser()
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "placed-trainer"
+    return Path(
+        os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "placed-trainer"
+    )
 
 
 def cached(

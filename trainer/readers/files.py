@@ -1,10 +1,12 @@
 """Finding and opening data files."""
 
 import bz2
+import collections
 import contextlib
 import glob
 import gzip
 import io
+import logging
 import lzma
 import os
 import re
@@ -14,6 +16,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from trainer.errors import DataError
+
+log = logging.getLogger("trainer")
 
 Source = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -35,16 +39,34 @@ def find_files(source: Source) -> list[Path]:
         raise DataError(f"expected a path, a glob or a list of them, but found {source!r}")
     files = []
     for pattern in map(os.path.expanduser, patterns):
-        matches = [pattern] if os.path.exists(pattern) else glob.glob(pattern, recursive=True)
+        matches = [pattern] if os.path.exists(pattern) else _glob(pattern)
         if not matches:
             raise DataError(f"no file matches {os.path.abspath(pattern)}; check the path")
-        files += [Path(match) for match in sorted(matches, key=_natural_order)]
+        for match in map(Path, sorted(matches, key=_natural_order)):
+            files += _parts_in(match) or [match]
+    for path, count in collections.Counter(map(Path.resolve, files)).items():
+        if count > 1:
+            log.warning(f"{path} is named {count} times, so its rows are repeated")
     for path in files:
         if path.is_dir():
             raise DataError(f"{path} is a folder; name a file, or its parts as in '{path}/part-*'")
         if not path.is_file():
             raise DataError(f"{path} is not a regular file; save the data to a file first")
     return files
+
+
+def _glob(pattern: str) -> list[str]:
+    """The folders that it starts with are what they are called, be that br[1]."""
+    folder = next((each for each in Path(pattern).parents if each.is_dir()), Path())
+    rest = str(Path(pattern).relative_to(folder))
+    matches = [str(folder / match) for match in glob.glob(rest, root_dir=folder, recursive=True)]
+    return matches or glob.glob(pattern, recursive=True)
+
+
+def _parts_in(folder: Path) -> list[Path]:
+    """Those of a table that Spark or Dask wrote. A partition with no rows is an empty file."""
+    parts = [p for p in folder.glob("part[-.]*") if p.is_file() and p.stat().st_size]
+    return sorted(parts, key=lambda path: _natural_order(path.name))
 
 
 def _natural_order(name: str) -> tuple[str, str]:

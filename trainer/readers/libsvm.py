@@ -10,7 +10,7 @@ import numpy as np
 
 from trainer.errors import ConfigError, DataError
 from trainer.readers import options
-from trainer.readers.base import Reader, Split
+from trainer.readers.base import Reader, SplitOnce
 from trainer.readers.cache import Entry
 from trainer.readers.columns import report_dropped
 from trainer.readers.files import Source, describe
@@ -26,6 +26,7 @@ class LibsvmReader(Reader):
     """Rows such as `1 3:0.5 10:2`, parsed once into a mapped cache."""
 
     format = "libsvm"
+    fitted_options = (*Reader.fitted_options, "index_base", "features")
 
     def __init__(
         self,
@@ -35,8 +36,9 @@ class LibsvmReader(Reader):
         features: int | None = None,
         weighting: Sequence[str] | None = (),
         hash_features: int | None = None,
+        classes: Sequence[Any] | None = None,
     ) -> None:
-        super().__init__(labels, weighting, hash_features)
+        super().__init__(labels, weighting, hash_features, classes)
         self.index_base = self._given_base = options.whole_number("index_base", index_base, 0, 1)
         self.features = options.whole_number("features", features, 1, MAX_WIDTH)
         if features and hash_features:
@@ -45,7 +47,7 @@ class LibsvmReader(Reader):
                 "width; give one of them"
             )
 
-    def _fit(self, files: list[Path], split: Split) -> tuple[SparseRows, Labels]:
+    def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
         width, hashed = self.hash_features or self.features, bool(self.hash_features)
         entry = parse(files, Rules(self._given_base, width, hashed, drop=False, labelled=True))
         rows = _rows(files, entry, need_features=True)
@@ -54,7 +56,7 @@ class LibsvmReader(Reader):
             log.info(f"{describe(files)}: indices are taken to count from {self.index_base}")
         if entry.facts["has_qid"]:
             log.warning(f"{describe(files)}: qid is ignored, so rows are not grouped by query")
-        return rows, _labels(files, entry)
+        return rows, self._labels(files, entry)
 
     def _read(self, files: list[Path], labelled: bool) -> tuple[SparseRows, Labels | None]:
         hashed = bool(self.hash_features)
@@ -62,7 +64,17 @@ class LibsvmReader(Reader):
         # With labels ignored, any file with one word on each line would pass for empty rows.
         rows = _rows(files, entry, need_features=not labelled)
         report_dropped(describe(files), entry.facts["dropped"], self.width)
-        return rows, _labels(files, entry) if labelled else None
+        return rows, self._labels(files, entry) if labelled else None
+
+    def _labels(self, files: list[Path], entry: Entry) -> Labels:
+        labels = _labels(files, entry)
+        if self.labels != "sets" and not len(labels.values):
+            raise DataError(
+                f"{labels.locate(0)}: the row has no label, and nor has any other. If rows begin "
+                "with label:weight, as in LIBSVM with instance weights, remove the weights. To "
+                "predict for unlabelled rows, use mode=predict"
+            )
+        return labels
 
     def _state(self) -> dict[str, Any]:
         return {"index_base": self.index_base}
@@ -105,7 +117,9 @@ class _LibsvmDataset(SparseDataset):
     """Keeps the reader that made it, for `like=`."""
 
     def __init__(self, dataset: SparseDataset, reader: LibsvmReader) -> None:
-        super().__init__(dataset.features, dataset.stored_targets, dataset.classes)
+        super().__init__(
+            dataset.features, dataset.stored_targets, dataset.classes, dataset.stored_extras
+        )
         self.reader = reader
 
 

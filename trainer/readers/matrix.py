@@ -13,7 +13,7 @@ import scipy.io
 import scipy.sparse
 
 from trainer.errors import DataError
-from trainer.readers.base import Reader, Split
+from trainer.readers.base import Reader, SplitOnce
 from trainer.readers.columns import hash_columns, stack
 from trainer.readers.files import describe, open_text, shorten, uncompressed_name
 from trainer.readers.labels import MAX_DECLARED_LABELS, NUMBER, Labels
@@ -40,10 +40,12 @@ class MatrixReader(Reader):
         *,
         weighting: Sequence[str] | None = (),
         hash_features: int | None = None,
+        classes: Sequence[Any] | None = None,
+        rules: int = 1,
     ) -> None:
-        super().__init__(labels, weighting, hash_features)
+        super().__init__(labels, weighting, hash_features, classes, rules)
 
-    def _fit(self, files: list[Path], split: Split) -> tuple[SparseRows, Labels]:
+    def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
         rows, labels = self._load(files, labelled=True)
         if self.hash_features:
             rows = hash_columns(rows.offsets, rows.columns, rows.values, self.hash_features)
@@ -58,7 +60,7 @@ class MatrixReader(Reader):
         files = [path for path in files if not path.name.lower().endswith(_LABEL_SUFFIXES)] or files
         parts, labels = [_read_matrix(path) for path in files], []
         for path, part in zip(files, parts, strict=True) if labelled else ():
-            labels.append(_read_labels(_label_file(path), self.labels))
+            labels.append(_read_labels(_label_file(path), self.labels, self.rules))
             if (count := len(labels[-1].offsets) - 1) != len(part):
                 raise DataError(
                     f"{path} has {len(part):,} rows, but {labels[-1].name} has {count:,}; give "
@@ -128,7 +130,7 @@ def _label_file(path: Path) -> Path:
     return found[0]
 
 
-def _read_labels(path: Path, kind: str) -> Labels:
+def _read_labels(path: Path, kind: str, rules: int) -> Labels:
     name, separator = str(path), "," if kind == "sets" else None
     if path.suffix == ".txt":
         with open_text(path) as text:
@@ -136,7 +138,9 @@ def _read_labels(path: Path, kind: str) -> Labels:
         # An empty line is an empty set. Where each row has one label, it can only be spacing.
         lines = [number for number, cell in enumerate(cells) if cell or kind == "sets"]
         cells = [cells[number] for number in lines]
-        return Labels.from_cells(cells, separator, name, lambda i: f"{path}, line {lines[i] + 1}")
+        return Labels.from_cells(
+            cells, separator, name, lambda i: f"{path}, line {lines[i] + 1}", rules
+        )
 
     def locate(row: int) -> str:
         return f"{path}, row {row} (counting from 0)"
@@ -144,7 +148,7 @@ def _read_labels(path: Path, kind: str) -> Labels:
     if path.suffix == ".npy":
         array = _read_array(path)
         if array.ndim == 1 and array.dtype.kind == "U":
-            return Labels.from_cells(array.tolist(), separator, name, locate)
+            return Labels.from_cells(array.tolist(), separator, name, locate, rules)
         if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
             raise DataError(
                 f"{path} has shape {array.shape} and dtype {array.dtype}; give a vector of "

@@ -265,6 +265,11 @@ def _explain(text: bytes, start: int) -> str:
         )
     if not index.isdigit() or len(index) > 19 or int(index) >= 2**63 - 1:
         return f"the index in {token} is not a whole number from 0 to 2**63 - 2; correct it"
+    if re.fullmatch(rb"[0-9]+:[-+.0-9eE]+", value):
+        return (
+            f"{token} is in libffm's format, field:index:value, which is not read. Remove each "
+            "field and its colon, keeping the indices of different fields apart"
+        )
     if value.lower().lstrip(b"+-") in (b"nan", b"inf", b"infinity"):
         return f"the value in {token} is not finite; leave that feature out, or fill it in"
     return f"the value in {token} is not a number; write pairs as in 3:0.5, with spaces between"

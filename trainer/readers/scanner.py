@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 import numba
 import numpy as np
 
+from trainer.jit import kernel
+
 Array = np.ndarray
 MAX_INDEX = 2**63 - 2
 
@@ -79,7 +81,7 @@ def _ends_token(byte: int) -> bool:
     return (byte == _SPACE) | (byte == _LF) | (byte == _TAB) | (byte == _CR) | (byte == _HASH)
 
 
-@numba.njit(cache=True, nogil=True, error_model="numpy")
+@kernel
 def _scan(
     text: Array,
     labelled: bool,

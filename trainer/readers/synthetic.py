@@ -1,12 +1,13 @@
 """Made-up sparse rows whose labels follow a hidden linear rule, to try things on."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
 from trainer.errors import ConfigError, require_whole_number
+from trainer.readers.holdout import Split, split_rows
 from trainer.sparse import SparseDataset
 
 _PARTS = ("train", "val", "test")
@@ -30,11 +31,11 @@ class Synthetic:
         self.labels, self.rows, self.width, self.nonzeros = labels, rows, features, nonzeros
         self.classes = None if labels == "values" else list(range(classes))
 
-    def fit(
-        self, source: str, split: Callable[[int], tuple[np.ndarray, np.ndarray]]
-    ) -> tuple[SparseDataset, SparseDataset | None]:
+    def fit(self, source: str, split: Split) -> tuple[SparseDataset, SparseDataset | None]:
         whole = self.read(source)
-        train, val = split(len(whole))
+        train, val = split_rows(
+            split, len(whole), whole.targets if self.labels == "classes" else None
+        )
         return whole.subset(train), whole.subset(val) if len(val) else None
 
     def read(self, source: str, *, labelled: bool = True) -> SparseDataset:

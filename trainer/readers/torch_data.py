@@ -1,6 +1,7 @@
 """Any `torch.utils.data.Dataset`, in batches that shard and resume exactly."""
 
 import functools
+import logging
 import os
 import signal
 import threading
@@ -9,14 +10,17 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
+from trainer.batches.streams import shares_rows_among_workers
 from trainer.errors import ConfigError, require_whole_number
 from trainer.placement import randomness
+from trainer.readers.holdout import Split, split_rows
 from trainer.sparse import SparseDataset
 from trainer.sparse.collation import collate
 from trainer.sparse.order import OrderedLoader
 
+log = logging.getLogger("trainer")
 Collate = Callable[[list[Any]], Any]
 
 
@@ -43,7 +47,8 @@ def _as_is(batch: Any) -> Any:
 
 def _outlast_signals(worker: int) -> None:
     """A signal may reach the whole process group, and the trainer needs one more batch to save."""
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for number in (signal.SIGINT, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
 
     def obey_only_the_parent() -> None:  # Its SIGTERM is how it ends its workers at exit.
         while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
@@ -93,6 +98,22 @@ class DatasetLoader(OrderedLoader):
         return iter(loader)
 
 
+def known_classes(dataset: Any) -> np.ndarray | None:
+    """Each row's class, if the dataset has them at hand, as torchvision's have."""
+    if isinstance(dataset, Subset):
+        classes = known_classes(dataset.dataset)
+        return None if classes is None else classes[np.asarray(dataset.indices)]
+    is_pair = isinstance(dataset, TensorDataset) and len(dataset.tensors) == 2
+    targets = dataset.tensors[1] if is_pair else getattr(dataset, "targets", None)
+    if isinstance(targets, torch.Tensor) and targets.layout == torch.strided:
+        targets = None if targets.is_floating_point() else targets.numpy(force=True)
+    elif isinstance(targets, list) and all(isinstance(each, int) for each in targets):
+        targets = np.array(targets)
+    if not isinstance(targets, np.ndarray) or targets.dtype.kind not in "biu":
+        return None
+    return targets if targets.shape == (len(dataset),) else None
+
+
 class TorchData:
     """Stands in for a reader. Its sources are not files but datasets."""
 
@@ -103,7 +124,7 @@ class TorchData:
         self.labels, self.num_workers, self.collate_fn = labels, num_workers, collate_fn
         self.classes: list[Any] | None = None
 
-    def fit(self, source: Any, split: Callable[[int], Any]) -> tuple[Any, Any]:
+    def fit(self, source: Any, split: Split) -> tuple[Any, Any]:
         self.dataset = self.read(source)
         names = getattr(source, "classes", None)
         self.classes = list(names) if isinstance(names, list | tuple) else None
@@ -114,7 +135,8 @@ class TorchData:
                     "give data.val, or set data.val_fraction=0"
                 )
             return source, None
-        train, val = split(len(source))
+        classes = known_classes(source) if self.labels == "classes" else None
+        train, val = split_rows(split, len(source), classes)
         is_sparse = isinstance(source, SparseDataset)
         subset = source.subset if is_sparse else functools.partial(Subset, source)
         return (subset(train.tolist()), subset(val.tolist())) if len(val) else (source, None)
@@ -136,6 +158,12 @@ class TorchData:
             "drop_last": drop_last,
         }
         if isinstance(dataset, IterableDataset):
+            if self.num_workers > 1 and not shares_rows_among_workers(dataset):
+                log.warning(
+                    f"{type(dataset).__name__} does not call get_worker_info, so each worker "
+                    "would yield all of its rows. Using one worker."
+                )
+                options["num_workers"] = 1
             return DataLoader(dataset, batch_size, **options)
         return DatasetLoader(dataset, batch_size, shuffle, seed, **options)
 

@@ -1,5 +1,6 @@
 """Weighting of stored values. It works a block at a time, since the rows may not fit in memory."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from typing import Any, Self
 
@@ -11,9 +12,13 @@ from trainer.readers import options
 from trainer.readers.cache import scratch_values
 from trainer.sparse import SparseRows
 
-STEPS = ("tfidf", "unit_rows", "max_abs")
+log = logging.getLogger("trainer")
+
+STEPS = ("tfidf", "unit_rows", "max_abs", "standardise")
 BLOCK_ENTRIES = 1 << 18
 MAX_WEIGHTED_WIDTH = 1 << 27
+MAX_DENSE_CELLS = 1 << 29
+_LARGE_VALUE = 20
 
 
 class Weighting:
@@ -24,10 +29,12 @@ class Weighting:
         for step in self.steps:
             if step not in STEPS:
                 raise ConfigError(f"data.weighting holds {step!r}. {suggest(step, STEPS)}")
-        self._fitted: dict[str, np.ndarray] = {}  # A float32 for each column.
+        self._fitted: dict[
+            str, np.ndarray
+        ] = {}  # A float32 for each column, or for `standardise` two.
 
     def fit(self, rows: SparseRows, training: np.ndarray) -> None:
-        self._fitted = {}
+        self._fitted, rows = {}, self._filled_in(rows)
         for position, step in enumerate(self.steps):
             if step == "unit_rows":
                 continue
@@ -42,6 +49,8 @@ class Weighting:
                 for columns, values in entries:
                     np.add.at(counts, columns[values != 0], 1)
                 fitted = 1 + np.log((1 + len(training)) / (1 + counts))
+            elif step == "standardise":
+                fitted = _means_and_deviations(entries, rows.width)
             else:
                 fitted = np.zeros(rows.width, np.float32)
                 for columns, values in entries:
@@ -52,6 +61,7 @@ class Weighting:
     def apply(self, rows: SparseRows) -> SparseRows:
         if not self.steps:
             return rows
+        rows = self._filled_in(rows)
         chunks = (self._weigh(block, self.steps) for _, block in _blocks(rows))
         values = scratch_values(chunks, len(rows.values))
         return SparseRows(rows.offsets, rows.columns, values, rows.width)
@@ -65,8 +75,22 @@ class Weighting:
         weighting = cls([item["step"] for item in state])
         for item in state:
             if item["step"] != "unit_rows":
-                weighting._fitted[item["step"]] = item["columns"].numpy(force=True).reshape(width)
+                shape = (2, width) if item["step"] == "standardise" else (width,)
+                weighting._fitted[item["step"]] = item["columns"].numpy(force=True).reshape(shape)
         return weighting
+
+    def _filled_in(self, rows: SparseRows) -> SparseRows:
+        """With the zeros stored too, if a step is going to move them."""
+        if "standardise" not in self.steps:
+            return rows
+        if (cells := len(rows) * rows.width) > MAX_DENSE_CELLS:
+            raise ConfigError(
+                f"data.weighting=standardise stores every cell, and takes {MAX_DENSE_CELLS:,}, but "
+                f"the data has {cells:,}; use max_abs, which keeps it sparse"
+            )
+        offsets = np.arange(len(rows) + 1) * rows.width
+        columns = np.tile(np.arange(rows.width, dtype=np.int32), len(rows))
+        return SparseRows(offsets, columns, rows.to_scipy().toarray().ravel(), rows.width)
 
     def _training_entries(
         self, rows: SparseRows, training: np.ndarray, steps: list[str]
@@ -87,16 +111,48 @@ class Weighting:
                 values = np.copysign(damped, values) * self._fitted[step][block.columns]
             if step == "max_abs":
                 values /= self._fitted[step][block.columns]
+            elif step == "standardise":
+                means, deviations = self._fitted[step][:, block.columns]
+                values = (values - means) / deviations
             else:
                 owners = np.repeat(np.arange(len(block)), np.diff(block.offsets))
                 norms = np.sqrt(np.bincount(owners, values * values))
                 values /= np.where(norms > 0, norms, 1)[owners]
         if np.abs(values).max(initial=0) > np.finfo(np.float32).max:
             raise DataError(
-                "data.weighting=max_abs gives a value too large for float32, because a feature "
+                "data.weighting gives a value too large for float32, because a feature "
                 "is tiny in every training row; drop that feature or that step"
             )
         return values.astype(np.float32)
+
+
+def _means_and_deviations(
+    entries: Iterator[tuple[np.ndarray, np.ndarray]], width: int
+) -> np.ndarray:
+    """Of whole rows. Sums are taken around the first row, or a large mean would eat the digits."""
+    count, origin = 0, np.zeros(width)
+    sums, squares = np.zeros(width), np.zeros(width)
+    for _, values in entries:
+        block = values.reshape(-1, width).astype(np.float64)
+        if len(block) and not count:
+            origin = block[0]
+        count += len(block)
+        sums += (block - origin).sum(0)
+        squares += np.square(block - origin).sum(0)
+    deviations = np.sqrt(np.maximum(squares / count - np.square(sums / count), 0))
+    return np.stack([origin + sums / count, np.where(deviations > 0, deviations, 1)])
+
+
+def warn_if_unscaled(rows: SparseRows, name: str) -> None:
+    """Of measurements, which are dense in all but format. Sparse counts train well as they are."""
+    if len(rows.values) < len(rows) * rows.width / 2:
+        return
+    largest = max(rows.values.max(initial=0), -rows.values.min(initial=0))
+    if largest > _LARGE_VALUE:
+        log.warning(
+            f"{name} is dense, with values up to {largest:,.0f}, and will train badly unscaled. "
+            "Add 'data.weighting=[standardise]'"
+        )
 
 
 def _blocks(rows: SparseRows) -> Iterator[tuple[int, SparseRows]]:

@@ -17,6 +17,8 @@ _ENDINGS = {
 
 
 class Console(events.Callback):
+    loss_to_beat: float | None = None  # Above this validation loss, more epochs are no advice.
+
     def on_run_start(self, event: events.RunStart) -> None:
         self.screen, self.shown = screen(), time.monotonic()
         self.bar = progress.Progress(
@@ -57,6 +59,11 @@ class Console(events.Callback):
             best = (
                 f" The best weights are from step {event.best_step:,}." if event.best_step else ""
             )
-            if event.reason == "max_epochs" and event.best_step == event.step:
+            if event.reason == "max_epochs" and self._is_improving(event):
                 best = " It was still improving, so more epochs may help."
             self.screen.print(f"{ending} at step {event.step:,}.{best}", soft_wrap=True)
+
+    def _is_improving(self, event: events.RunEnd) -> bool:
+        if event.best_step != event.step:
+            return False
+        return self.loss_to_beat is None or event.history[-1]["val_loss"] < self.loss_to_beat

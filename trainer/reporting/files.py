@@ -4,7 +4,7 @@ from pathlib import Path
 
 from trainer import events
 from trainer.errors import ConfigError, require_extra, require_whole_number
-from trainer.reporting.tables import write_records
+from trainer.reporting.tables import append_row, columns_of, write_records
 
 
 def folder_of(event: events.RunStart, callback: events.Callback) -> Path:
@@ -19,12 +19,19 @@ class History(events.Callback):
 
     def on_run_start(self, event: events.RunStart) -> None:
         self.path, self.rows = folder_of(event, self) / "history.csv", list(event.history)
+        self.columns = columns_of(self.rows)
         if self.rows:
             write_records(self.path, self.rows)
+        else:
+            self.path.unlink(missing_ok=True)
 
     def on_evaluation(self, event: events.Evaluation) -> None:
         self.rows.append(event.row)
-        write_records(self.path, self.rows)
+        if event.row.keys() <= set(self.columns) and self.path.exists():
+            append_row(self.path, map(event.row.get, self.columns))
+        else:
+            self.columns = columns_of(self.rows)
+            write_records(self.path, self.rows)
 
 
 class TensorBoard(events.Callback):

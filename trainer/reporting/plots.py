@@ -4,6 +4,7 @@ from typing import Any
 
 from trainer import events
 from trainer.errors import require_extra
+from trainer.output import replacing
 from trainer.reporting.files import folder_of
 from trainer.reporting.tables import columns_of, short
 
@@ -19,6 +20,7 @@ class LearningCurves(events.Callback):
 
     def on_run_start(self, event: events.RunStart) -> None:
         self.path = folder_of(event, self) / "curves.png"
+        self.path.unlink(missing_ok=True)  # It would show an earlier end of the run.
 
     def on_run_end(self, event: events.RunEnd) -> None:
         if not event.history or event.reason in ("signal", "error"):
@@ -33,7 +35,8 @@ class LearningCurves(events.Callback):
         for position, name in enumerate(names, 1):
             _draw(figure.add_subplot(rows, columns, position), name, event)
         figure.axes[0].legend(frameon=False)
-        figure.savefig(self.path, dpi=120)
+        with replacing(self.path) as partial:
+            figure.savefig(partial, format="png", dpi=120)
 
 
 def _draw(axes: Any, name: str, event: events.RunEnd) -> None:

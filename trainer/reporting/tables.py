@@ -1,6 +1,8 @@
 """Tables for people: on the screen, and as CSV files that are safe to open in a spreadsheet."""
 
 import csv
+import io
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -9,6 +11,8 @@ from typing import Any
 import rich.box
 import rich.console
 import rich.table
+
+from trainer.output import printable, replacing, writing
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FORMULA = ("=", "+", "-", "@", "\t", "\r")
@@ -45,9 +49,9 @@ def show_table(rows: Sequence[Mapping[str, Any]]) -> None:
     table = rich.table.Table(box=rich.box.SIMPLE_HEAD)
     for name in names:
         is_number = any(isinstance(row.get(name), int | float) for row in rows)
-        table.add_column(name, justify="right" if is_number else "left", overflow="fold")
+        table.add_column(printable(name), justify="right" if is_number else "left", overflow="fold")
     for row in rows:
-        table.add_row(*(short(row.get(name)) for name in names))
+        table.add_row(*(printable(short(row.get(name))) for name in names))
     screen().print(table)
 
 
@@ -58,13 +62,22 @@ def _as_text(cell: Any) -> Any:
 
 def write_csv(path: Path, rows: Iterable[Iterable[Any]]) -> None:
     """The file appears whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        with partial.open("w", newline="", encoding="utf-8") as file:
-            csv.writer(file).writerows(map(_as_text, row) for row in rows)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(map(_as_text, row) for row in rows)
+
+
+def append_row(path: Path, cells: Iterable[Any]) -> None:
+    """The row appears whole or not at all."""
+    line = io.StringIO()
+    csv.writer(line).writerow(map(_as_text, cells))
+    with writing(path):
+        length = path.stat().st_size
+        try:
+            with path.open("a", newline="", encoding="utf-8") as file:
+                file.write(line.getvalue())
+        except OSError:
+            os.truncate(path, length)
+            raise
 
 
 def write_records(path: Path, records: Sequence[Mapping[str, Any]]) -> None:

@@ -74,7 +74,8 @@ class SparseRows:
         """A copy of the given rows, which must be in range and not negative."""
         from trainer.backends.cpu.kernels import gather_rows
 
-        return SparseRows(*gather_rows(self.offsets, self.columns, self.values, rows), self.width)
+        offsets, columns, values = gather_rows(self.offsets, self.columns, self.values, rows)
+        return SparseRows(offsets, columns, values, self.width)
 
 
 class SparseDataset:

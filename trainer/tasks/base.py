@@ -16,6 +16,7 @@ class StepOutput(NamedTuple):
     predictions: Any = None
     targets: Any = None
     scalars: Mapping[str, Tensor | float] | None = None  # Means over `count`, for the history.
+    extras: Mapping[str, Tensor] | None = None  # By row, for metrics whose `update` names them.
 
 
 class Task(nn.Module):

@@ -20,6 +20,16 @@ class _AUROC(BinaryAUROC):
         return super().compute() if targets.min() != targets.max() else torch.tensor(torch.nan)
 
 
+class _MicroF1(BinaryF1Score):
+    fn: Tensor
+
+    def update(self, preds: Tensor, target: Tensor, unseen_labels: Tensor | None = None) -> None:
+        """A label that the model has no output for is one that it missed."""
+        super().update(preds, target)
+        if unseen_labels is not None:
+            self.fn += unseen_labels.sum()
+
+
 class PrecisionAt(Metric):
     """The share of each row's `k` best-scored labels that are true, averaged over all rows.
 
@@ -55,7 +65,7 @@ def for_classes(count: int) -> dict[str, Metric]:
 
 def for_label_sets() -> dict[str, Metric]:
     precisions = {f"precision_at_{k}": PrecisionAt(k) for k in (1, 3, 5)}
-    return {**precisions, "micro_f1": BinaryF1Score(validate_args=False)}
+    return {**precisions, "micro_f1": _MicroF1(validate_args=False)}
 
 
 def for_values() -> dict[str, Metric]:

@@ -136,6 +136,12 @@ class Multilabel(_Weighted):
 
     labels = "sets"
 
+    def step(self, model: nn.Module, batch: Any) -> StepOutput:
+        output = super().step(model, batch)
+        if isinstance(batch, Batch) and "unseen_labels" in batch.extras:
+            return output._replace(extras={"unseen_labels": batch.extras["unseen_labels"]})
+        return output
+
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.binary_cross_entropy_with_logits(
             outputs,

@@ -3,14 +3,13 @@
 import threading
 from typing import Any
 
-import numba
 import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from trainer.backends.cpu import simd
+from trainer.jit import kernel
 
-kernel = numba.njit(cache=True, nogil=True, error_model="numpy")
 AHEAD = 16  # Table rows requested before they are needed; they lie scattered through memory.
 
 Array = np.ndarray

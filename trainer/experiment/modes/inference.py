@@ -8,6 +8,7 @@ from trainer.experiment.modes.job import Job
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.predictions import prediction_rows
 from trainer.experiment.trained import restore
+from trainer.experiment.warm_start import keep_fitted_options
 from trainer.loop import Trainer
 from trainer.reporting.tables import write_csv
 from trainer.tasks import Task
@@ -30,7 +31,9 @@ def predict(job: Job) -> Outcome:
     # A task with no `predict` of its own predicts through `step`, which takes targets.
     test = _read_test(data, labelled=type(trainer.task).predict is Task.predict)
     loader = data.loader(test)
-    rows = prediction_rows(trainer.predict_batches(loader), trainer.task, data.reader.classes)
+    rows = prediction_rows(
+        trainer.predict_batches(loader), trainer.task, data.reader.classes, job.config.top_labels
+    )
     if job.writes:
         write_csv(job.folder / "predictions.csv", rows)
         print(f"Predictions: {job.folder / 'predictions.csv'}")
@@ -43,8 +46,10 @@ def predict(job: Job) -> Outcome:
 
 
 def _restore(job: Job) -> tuple[Trainer, Datasets]:
+    content = job.read_checkpoint("reader")
+    keep_fitted_options(job.config, content)
     data = Datasets(job.config)
-    model, task = restore(job.config, job.read_checkpoint("reader"), data.reader)
+    model, task = restore(job.config, content, data.reader)
     return job.make_trainer(model, task), data
 
 

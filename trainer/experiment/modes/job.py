@@ -3,7 +3,7 @@
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +28,7 @@ from trainer.loop import Trainer
 from trainer.parallel.launcher import global_rank, join
 from trainer.parallel.strategies import strategy_named
 from trainer.placement import device_guard, randomness
+from trainer.placement.devices import CPU
 from trainer.reporting.tables import show_table
 from trainer.sparse import SparseDataset
 from trainer.tasks import Task
@@ -52,7 +53,8 @@ class Job:
         if config.simulate and settings["compile"]:
             log.warning("torch.compile is not rehearsed; going on uncompiled.")
             settings["compile"] = False
-        placing = {"device_ids": config.device_ids, "strategy": config.strategy}
+        device_ids = [] if self.devices == [CPU] else config.device_ids
+        placing = {"device_ids": device_ids, "strategy": config.strategy}
         return Trainer(model, task, **placing, **options, **settings)
 
     def read_checkpoint(self, needed: str) -> dict[str, Any]:
@@ -63,10 +65,12 @@ class Job:
             raise CheckpointError(f"checkpoint={path} has no {needed!r} entry; give one from a run")
         return content
 
-    def record_provenance(self, datasets: Mapping[str, Any]) -> None:
+    def record_provenance(self, datasets: Mapping[str, Any], **more: Any) -> None:
         if self.writes:
             data = {part: _facts(part, dataset) for part, dataset in datasets.items()}
-            records.write_provenance(self.folder, self.config, {"devices": self.plan, "data": data})
+            records.write_provenance(
+                self.folder, self.config, {"devices": self.plan, "data": data, **more}
+            )
 
     def finish(self, trainer: Trainer, loaders: Sequence[Any], metrics: dict[str, Any]) -> None:
         placement = placement_report(trainer, loaders, self.traffic)
@@ -82,12 +86,13 @@ class Job:
 
 
 @contextlib.contextmanager
-def start_job(config: Config, folder: Path) -> Iterator[Job]:
+def start_job(config: Config, folder: Path, settle: Callable[[], Config] | None) -> Iterator[Job]:
     with contextlib.ExitStack() as stack:
         simulation = stack.enter_context(rehearsal(config))
         devices = strategy_named(config.strategy).choose_devices(config.device_ids)
         stack.enter_context(device_guard(devices[0]))
         plan = _plan_of_all_ranks(devices) if config.is_distributed else plan_rows(devices, None)
+        config = config if settle is None else settle()
         job = Job(config, folder, devices, plan, Traffic(simulation) if simulation else None)
         if job.writes:
             stack.enter_context(records.sole_writer(folder))
@@ -101,6 +106,14 @@ def start_job(config: Config, folder: Path) -> Iterator[Job]:
             show_table(plan)
         randomness.seed_all(config.seed, devices)
         yield job
+
+
+def from_rank_0(read: Callable[[], Any]) -> Any:
+    if not dist.is_initialized():
+        return read()
+    box = [read() if global_rank() == 0 else None]
+    dist.broadcast_object_list(box, src=0, device=CPU)
+    return box[0]
 
 
 def _plan_of_all_ranks(devices: list[torch.device]) -> list[dict[str, str]]:

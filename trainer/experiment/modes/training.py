@@ -1,6 +1,7 @@
 """`mode=train`."""
 
 import logging
+from collections.abc import Mapping
 from typing import Any
 
 from lightning_utilities.core.imports import RequirementCache
@@ -8,45 +9,67 @@ from torch import nn
 
 from trainer import reporting
 from trainer.events import Callback, RunStart
-from trainer.experiment import components
+from trainer.experiment import components, records, verdict, warm_start
+from trainer.experiment.changes import Change, all_changes
 from trainer.experiment.data import Datasets, fitted_task, summary
-from trainer.experiment.models import build_model, require_room, wanted_sizes
-from trainer.experiment.modes.job import Job
+from trainer.experiment.models import build_model, wanted_sizes
+from trainer.experiment.modes.job import Job, from_rank_0
 from trainer.experiment.outcome import Outcome
+from trainer.experiment.room import require_room
+from trainer.experiment.settling import Origin, find_origin
 from trainer.loop.state.parts import Weights
 
 log = logging.getLogger("trainer")
 
 
 def train(job: Job) -> Outcome:
-    config, data = job.config, Datasets(job.config)
-    callbacks = _callbacks(job) if job.writes else []
-    datasets = _read(data)
+    config, console = job.config, reporting.Console()
+    callbacks = [console, *_callbacks(job)] if job.writes else []
+    origin: Origin | None = from_rank_0(lambda: find_origin(config, job.folder))
+    is_resumed = origin is not None and origin.is_resumed
+    encoding = warm_start.encoding_to_keep(config, origin)
+    data = Datasets(config)
+    datasets = _read(data, encoding)
+    reader_state = data.reader.state_dict()
+    if encoding is None:
+        warm_start.warn_if_meaning_changed(reader_state, origin)
+
     config.task = fitted_task(config.task, datasets["train"], data.reader.labels)
     sizes = wanted_sizes(config.model, data.size)
+    changes = all_changes(config, origin.summary) if origin and is_resumed else []
     trainer = job.make_trainer(
-        _starting_model(job, sizes),
+        _starting_model(job, sizes, is_resumed),
         components.build(config.task, "task"),
         optimizer=components.factory(config.optimizer, "optimizer"),
         scheduler=config.scheduler and components.factory(config.scheduler, "scheduler"),
         param_groups=config.param_groups,
-        callbacks=[_Provenance(job, datasets), *callbacks],
+        callbacks=[_Provenance(job, datasets, changes), *callbacks],
         folder=job.folder,
-        extra={"config": config.to_plain(), "reader": data.reader.state_dict(), "sizes": sizes},
+        extra={
+            "config": config.to_plain(),
+            "reader": reader_state,
+            "sizes": sizes,
+            "changes": changes,
+        },
     )
     loaders = {
         part: data.loader(dataset, is_training=part == "train")
         for part, dataset in datasets.items()
     }
+    console.loss_to_beat = verdict.loss_to_beat(
+        trainer.task, datasets["train"], datasets.get("val")
+    )
+
     metrics = {"val": trainer.fit(loaders["train"], loaders.get("val"), config.resume)}
     metrics["test"] = trainer.evaluate(loaders["test"]) if "test" in loaders else {}
     job.finish(trainer, list(loaders.values()), metrics)
+    verdict.warn_if_no_better(trainer.task, datasets, metrics, trainer.progress.history)
     return Outcome(metrics, trainer.progress.monitor if metrics["val"] else None)
 
 
-def _read(data: Datasets) -> dict[str, Any]:
+def _read(data: Datasets, encoding: Mapping[str, Any] | None) -> dict[str, Any]:
     """The datasets that the run has, of "train", "val" and "test"."""
-    train, val = data.training()
+    train, val = data.training(encoding)
     datasets = {"train": train}
     if val is not None:
         datasets["val"] = val
@@ -57,11 +80,11 @@ def _read(data: Datasets) -> dict[str, Any]:
     return datasets
 
 
-def _starting_model(job: Job, sizes: dict[str, int]) -> nn.Module:
+def _starting_model(job: Job, sizes: dict[str, int], is_resumed: bool) -> nn.Module:
     config = job.config
     require_room(config.model, sizes, config.optimizer, job.devices[0])
     model = build_model(config.model, sizes)
-    if config.checkpoint:  # A resumed run's own weights replace these.
+    if config.checkpoint and not is_resumed:
         Weights(model).load_state_dict(job.read_checkpoint("model")["model"])
     return model
 
@@ -72,7 +95,7 @@ def _callbacks(job: Job) -> list[Callback]:
     for key, node in nodes.items():
         if job.config.model in (node or {}).values():
             log.warning(f"{key} gets a second model, which is not trained. Use event.model.")
-    callbacks = [reporting.Console(), reporting.History()]
+    callbacks: list[Callback] = [reporting.History()]
     callbacks += [components.build(node, key) for key, node in nodes.items() if node is not None]
     if RequirementCache("matplotlib"):
         callbacks.append(reporting.LearningCurves())
@@ -84,8 +107,12 @@ def _callbacks(job: Job) -> list[Callback]:
 class _Provenance(Callback):
     """Writes only once the run has started, so that a refused resume overwrites nothing."""
 
-    def __init__(self, job: Job, datasets: dict[str, Any]) -> None:
-        self.job, self.datasets = job, datasets
+    def __init__(self, job: Job, datasets: dict[str, Any], changes: list[Change]) -> None:
+        self.job, self.datasets, self.changes = job, datasets, changes
 
     def on_run_start(self, event: RunStart) -> None:
-        self.job.record_provenance(self.datasets)
+        folder = self.job.folder
+        if not event.step and (folder / "metrics.json").exists():
+            log.warning(f"{folder} has results but no checkpoint, so a new run replaces them.")
+        records.remove_results(folder)
+        self.job.record_provenance(self.datasets, changes=self.changes)

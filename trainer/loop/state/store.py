@@ -7,8 +7,9 @@ from typing import Any
 from trainer.checkpoint.folder import Checkpoints, read_newest
 from trainer.checkpoint.storage import read_on_host
 from trainer.errors import CheckpointError
+from trainer.loop.state import lineage
 from trainer.parallel.strategies import Strategy
-from trainer.placement import map_tensors
+from trainer.placement import map_tensors, tensors_in
 from trainer.placement.devices import CPU
 
 
@@ -28,15 +29,15 @@ class Store:
             raise CheckpointError(f"{self.resume} was not saved by a run, so it cannot be resumed")
         return content
 
-    def adopt_best(self) -> bool:
-        """Fetch the best weights so far from the run being resumed. False if they are lost."""
-        return self._from_rank_0(self._adopt_best)
+    def take_over(self, resumed: Mapping[str, Any], extra: Mapping[str, Any]) -> int | None:
+        """Make the folder that of the resumed state. Returns the step of its best weights."""
+        return self._from_rank_0(lambda: self._take_over(resumed, extra))
 
     def write(self, content: Mapping[str, Any], is_best: bool) -> None:
         if self.files:
             self.files.save(content, is_best)
         elif is_best and self.strategy.rank == 0:
-            self._best = map_tensors(lambda tensor: tensor.to(CPU, copy=True), content)
+            self._keep_in_memory(content)
 
     def read_best(self, keys: list[str]) -> dict[str, Any]:
         def read() -> dict[str, Any]:
@@ -63,15 +64,34 @@ class Store:
             return None
         return files.newest() if is_own and path.is_dir() else read_newest(path)
 
-    def _adopt_best(self) -> bool:
-        source = self.files if self.resume == "auto" else Checkpoints.around(Path(str(self.resume)))
-        if source is None or not source.best.exists():
-            return False
-        if self.files is None:
-            self._best = read_on_host(source.best)[0]
-        elif not self.files.holds(source.best):
-            self.files.adopt_best(source.best)
-        return True
+    def _take_over(self, resumed: Mapping[str, Any], extra: Mapping[str, Any]) -> int | None:
+        files = self.files
+        path = files.run if files and self.resume == "auto" else Path(str(self.resume))
+        is_own = files is not None and files.holds(path)
+        best = lineage.find_best(resumed, files if is_own else Checkpoints.around(path))
+        if files is None:
+            if best:
+                self._keep_in_memory(best.content)
+            return best.content["step"] if best else None
+
+        if is_own:
+            lineage.set_future_aside(resumed, files, best, is_rewound=path.is_file())
+        if best is None:
+            files.best.unlink(missing_ok=True)
+        elif best.file != files.best:
+            files.save_best(best.content)
+        is_in_place = is_own and path.is_dir() and files.has_whole_last
+        if not is_in_place or _has_changed(extra, resumed):
+            files.save({**resumed, **extra})
+        return best.content["step"] if best else None
+
+    def _keep_in_memory(self, content: Mapping[str, Any]) -> None:
+        self._best = map_tensors(lambda tensor: tensor.to(CPU, copy=True), content)
 
     def _from_rank_0(self, read: Callable[[], Any]) -> Any:
         return self.strategy.broadcast_object(read() if self.strategy.rank == 0 else None)
+
+
+def _has_changed(extra: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    plain = {key: value for key, value in extra.items() if not tensors_in([value, saved.get(key)])}
+    return any(saved.get(key) != value for key, value in plain.items())

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 
 from trainer.batches import Shard
-from trainer.parallel import lazy_modules
+from trainer.parallel import lazy_modules, slurm
 from trainer.parallel.launcher import join, rank_device
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.rank_zero import Watchdog, refusing_collectives
@@ -44,6 +44,7 @@ class DistributedStrategy(Strategy):
 
     @staticmethod
     def choose_devices(device_ids: Sequence[int] | None) -> list[torch.device]:
+        slurm.adopt_ranks()
         return [rank_device(device_ids)]
 
     @property

@@ -14,14 +14,17 @@ from typing import Any
 import numpy as np
 
 from trainer.errors import ConfigError, DataError
-from trainer.readers.cells import Part, connect, list_columns, loose, pack
 from trainer.readers.files import open_text, uncompressed_name
+from trainer.readers.table.cells import Part, connect, list_columns, loose, pack
 
 log = logging.getLogger("trainer")
 
 MAX_CHARACTERS = 1 << 31
 MAX_CELL = 1 << 24
 MAX_TITLE_ROWS = 100
+
+_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
+_NAMES_AS_R_WRITES_THEM = re.compile(r'"[^"]*"(?: "[^"]*")+\n')
 
 Record = tuple[int, list[str]]  # A row's first line, and its cells.
 
@@ -35,6 +38,7 @@ class Dialect:
     separator: str | None
     quote: str | None
     usual_separator: str | None = None  # That of the training file.
+    keeps_backslashes: bool = False  # Where they escape nothing, as in Spark's and R's files.
 
 
 def read_delimited(
@@ -57,6 +61,12 @@ def read_delimited(
         else:
             titles = _find_header(path, top, needed, advice)
             header, start = [name.strip() for name in top[titles][1]], titles + 1
+            if _has_row_names(top[start:], header):
+                header = ["", *header]
+                (log.info if separator == " " else log.warning)(
+                    f"{path}: each row has one more cell than the header, so its first is taken "
+                    "for a row number"
+                )
         if skipped := [line for line, cells in top[:titles] if any(cells)]:
             log.warning(f"{path}: skipped a title, which ends on line {skipped[-1]}")
         lines: list[int] = []
@@ -89,6 +99,9 @@ def _usual_separator(path: Path, dialect: Dialect, needed: list[str]) -> str | N
     """
     is_tsv = uncompressed_name(path).suffix.lower() in (".tsv", ".tab")
     usual = "\t" if is_tsv else dialect.usual_separator
+    with contextlib.closing(_lines(path, dialect)) as lines:
+        if not dialect.columns and _NAMES_AS_R_WRITES_THEM.fullmatch(next(lines, "")):
+            return " "
     if usual is None or dialect.columns:
         return usual
     wanted = set(map(loose, needed))
@@ -164,7 +177,9 @@ def _records(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
     guessed_quote = settings["delimiter"] == "\t" and dialect.quote is None
     with contextlib.closing(_lines(path, dialect)) as lines:
-        reader, line = csv.reader(lines, **settings), 1
+        is_escaped = settings.get("escapechar") and dialect.keeps_backslashes
+        texts = _with_backslashes_kept(lines, settings) if is_escaped else lines
+        reader, line = csv.reader(texts, **settings), 1
         try:
             for cells in reader:
                 if guessed_quote and any("\t" in cell and "\n" in cell for cell in cells):
@@ -182,6 +197,13 @@ def _records(
             ) from None
 
 
+def _with_backslashes_kept(lines: Iterable[str], settings: dict[str, Any]) -> Iterator[str]:
+    """Python's reader would drop one that stands before an ordinary character."""
+    special = ("\\", "\n", settings["quotechar"], settings["delimiter"])
+    for line in lines:
+        yield _ESCAPE.sub(lambda found: found[0] if found[1] in special else "\\" + found[0], line)
+
+
 def _find_header(path: Path, top: list[Record], needed: list[str], advice: str) -> int:
     """The position of the first row that names all the needed columns."""
     wanted = {loose(name): name for name in needed}
@@ -197,6 +219,15 @@ def _find_header(path: Path, top: list[Record], needed: list[str], advice: str) 
         f"{problem}. {list_columns(top[best][1])} If the file has no header, name its columns "
         f"as in 'data.columns=[label,text]'. {advice}"
     )
+
+
+def _has_row_names(rows: list[Record], header: list[str]) -> bool:
+    """R's write.table starts each row with its name, for which the header has no cell."""
+    filled = [cells for _, cells in rows if cells]
+    names = {cells[0] for cells in filled}
+    are_longer = all(len(cells) == len(header) + 1 for cells in filled)
+    are_numbered = len(names) == len(filled) and all(map(str.isdigit, names))
+    return are_longer and are_numbered and any(cells[-1] for cells in filled)
 
 
 def _given_header(

@@ -6,14 +6,15 @@ from pathlib import Path
 import numpy as np
 
 from trainer.errors import DataError
-from trainer.readers.cells import Part, connect, pack
+from trainer.readers.table.cells import Part, connect, pack
+from trainer.readers.table.frames import cell_text
 
 MAX_CELLS = 1 << 29
 _FILE = "FROM read_parquet($path, hive_partitioning = false)"
 
 
-def read_parquet(path: Path, list_separator: str) -> Part:
-    """Every cell as the text that a CSV file would hold. A list's items are joined."""
+def read_parquet(path: Path, list_separator: str | None) -> Part:
+    """Every cell as the text that a CSV file would hold. A list is joined, or else is JSON."""
     import duckdb
 
     with tempfile.TemporaryDirectory() as folder, connect() as database:
@@ -29,17 +30,25 @@ def read_parquet(path: Path, list_separator: str) -> Part:
                     f"{path} has {count * len(schema):,} cells, and the limit for a table is "
                     f"{MAX_CELLS:,}; convert it to LIBSVM"
                 )
-            cells = []
-            for at, (_, kind, *_) in enumerate(schema, 1):  # By position: no name enters the SQL.
-                cell = f"#{at}"
-                if kind.endswith("[]"):
-                    cell, given["joint"] = f"array_to_string({cell}, $joint)", list_separator
-                cells.append(f"coalesce(CAST({cell} AS VARCHAR), '')")
+            are_lists = [kind.endswith("]") for _, kind, *_ in schema]
+            cells = [  # By position: no name enters the SQL.
+                f"CAST(#{at} AS VARCHAR[])" if is_list else f"coalesce(CAST(#{at} AS VARCHAR), '')"
+                for at, is_list in enumerate(are_lists, 1)
+            ]
             result = database.execute(f"SELECT {', '.join(cells)} {_FILE}", given)
-            rows = pack(iter(result.fetchone, None), len(cells))
+            records = iter(result.fetchone, None)
+            if any(are_lists):
+                records = ([_text(cell, list_separator) for cell in row] for row in records)
+            rows = pack(records, len(cells))
         except duckdb.Error as error:
             reason = str(error).splitlines()[0].replace(str(link), str(path))
             raise DataError(
                 f"{path} cannot be read as Parquet ({reason}); write it again"
             ) from None
     return Part(path, [name for name, *_ in schema], rows, np.arange(1, count + 1), "row")
+
+
+def _text(cell: str | list[str | None] | None, list_separator: str | None) -> str:
+    if isinstance(cell, list) and list_separator is not None:
+        return list_separator.join(item for item in cell if item is not None)
+    return cell_text(cell)

@@ -20,7 +20,7 @@ _BATCH = 10_000
 class Part:
     """One file of a table."""
 
-    path: Path
+    path: Path | str  # Or what the rows came in, if not a file.
     header: list[str]
     cells: np.ndarray  # (rows, columns) of strings.
     places: np.ndarray  # Each row's line, or its number in a file that has no lines.
@@ -49,7 +49,7 @@ class Table:
     """The rows of one or more files. A column is found by its name in each."""
 
     def __init__(self, parts: Sequence[Part]) -> None:
-        self.parts, self.name = parts, describe([part.path for part in parts])
+        self.parts, self.name = parts, describe([Path(part.path) for part in parts])
         self._first_rows = np.cumsum([0, *(len(part.places) for part in parts)])
         if not len(self):
             raise DataError(f"{self.name} has no rows; check that it is the right file")

@@ -11,18 +11,24 @@ import numpy as np
 import scipy.sparse
 
 from trainer.errors import ConfigError, DataError, require_extra
+from trainer.notices import Notices
 from trainer.readers import options
-from trainer.readers.base import Reader, Split
-from trainer.readers.cells import Table, loose
-from trainer.readers.delimited import Dialect, read_delimited
-from trainer.readers.encoders import Numeric, Terms, choose_role
+from trainer.readers.base import Reader, SplitOnce
 from trainer.readers.labels import Labels
-from trainer.readers.parquet import read_parquet
-from trainer.sparse import SparseRows
+from trainer.readers.table.cells import Table
+from trainer.readers.table.delimited import Dialect, read_delimited
+from trainer.readers.table.drift import Drift
+from trainer.readers.table.encoders import Numeric, Terms
+from trainer.readers.table.frames import has_named_columns, read_frame
+from trainer.readers.table.inference import warn_of_script
+from trainer.readers.table.parquet import read_parquet
+from trainer.readers.table.roles import Roles
+from trainer.sparse import SparseDataset, SparseRows
 
 log = logging.getLogger("trainer")
 
 MAX_NGRAM = 10
+_FEWEST_TO_JUDGE = 20  # Rows in memory. A server that scores one at a time must not warn of each.
 _QUOTES = {"double": '"', "single": "'"}
 
 
@@ -30,6 +36,11 @@ class TableReader(Reader):
     """CSV, TSV or Parquet. The features are the numbers, then the categories, then the text."""
 
     format = "table"
+    fitted_options = (
+        *Reader.fitted_options,
+        *("numeric", "categorical", "text", "ignore", "roles"),
+        *("ngrams", "char_ngrams", "min_count"),
+    )
 
     def __init__(
         self,
@@ -51,13 +62,15 @@ class TableReader(Reader):
         min_count: int = 1,
         weighting: Sequence[str] | None = (),
         hash_features: int | None = None,
+        roles: Mapping[str, str] | None = None,
+        classes: Sequence[Any] | None = None,
+        rules: int = 1,
     ) -> None:
-        super().__init__(labels, weighting, hash_features)
+        super().__init__(labels, weighting, hash_features, classes, rules)
         require_extra("tables", "data=table", "duckdb", "scikit-learn")
         self.label = "" if label is None else options.names("label", [label])[0]
-        lists = {"numeric": numeric, "categorical": categorical, "text": text}
-        self._roles = {role: options.names(role, names) for role, names in lists.items()}
-        self._ignore = options.names("ignore", ignore)
+        lists = {"ignore": ignore, "numeric": numeric, "categorical": categorical, "text": text}
+        self._roles = Roles(lists, roles)
         quote = options.character("quote", quote, "none", *_QUOTES)
         self._dialect = Dialect(
             options.names("columns", columns),
@@ -79,19 +92,26 @@ class TableReader(Reader):
         self._numbers: list[Numeric] = []
         self._terms: list[Terms] = []
         self._training_separator: str | None = None
+        self._notices = Notices()
 
-    def _fit(self, files: list[Path], split: Split) -> tuple[SparseRows, Labels]:
-        listed = [name for names in self._roles.values() for name in names]
+    def encode(self, matrix: Any) -> SparseDataset:
+        """Raw rows by column name: a frame of pandas, polars or Arrow, or a list of dicts."""
+        if not has_named_columns(matrix):
+            return super().encode(matrix)
+        self._require_fitted()
+        part = read_frame(matrix, self._used_columns(), self._decimal)
+        if not len(part.places):
+            return super()._dataset(SparseRows.from_scipy(np.empty((0, self.width))), None)
+        table = Table([part])
+        return self._dataset(self._later_features(table, len(table) >= _FEWEST_TO_JUDGE), None)
+
+    def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
         self._training_separator = None
-        table = self._open(files, listed, labelled=True)
+        table = self._open(files, self._roles.listed, labelled=True)
         self._training_separator = table.parts[0].separator
-        training, _ = split(len(table))
-        roles = self._assign_roles(table, training)
-        self._numbers = [Numeric(name) for name in roles["numeric"]]
-        buckets = self._buckets()
-        self._terms = [Terms(name, "category", (1, 1), buckets) for name in roles["categorical"]]
-        for name in roles["text"]:
-            self._terms += [Terms(name, *kind, buckets) for kind in self._analyzers.items()]
+        labels = self._labels(table)
+        training, _ = split(len(table), labels)
+        self._make_encoders(table, training)
         for number in self._numbers:
             number.fit(table, training, self._decimal)
         for terms in self._terms:
@@ -101,19 +121,43 @@ class TableReader(Reader):
                 f"{table.name} gives no features; it needs a column of numbers, categories or "
                 f"words beside the label {self.label!r}"
             )
-        return self._features(table), self._labels(table)
+        return self._features(table, Drift(len(table))), labels
+
+    def _make_encoders(self, table: Table, training: np.ndarray) -> None:
+        roles = self._roles.assign(table, self.label, training, self._decimal, self.rules)
+        self._numbers = [Numeric(name) for name in roles["numeric"]]
+        kinds: list[tuple[str, str, Sequence[int]]] = []
+        kinds += [(name, "category", (1, 1)) for name in roles["categorical"]]
+        kinds += [(name, "id", (1, 1)) for name in roles["id"]]
+        kinds += [(name, *kind) for name in roles["text"] for kind in self._analyzers.items()]
+        self._terms = [Terms(*kind, self._buckets(), self.rules) for kind in kinds]
+        for name in roles["text"]:
+            warn_of_script(table, name, self.rules, "char_wb" in self._analyzers)
 
     def _read(self, files: list[Path], labelled: bool) -> tuple[SparseRows, Labels | None]:
-        used = [n.column for n in self._numbers] + [terms.column for terms in self._terms]
-        table = self._open(files, used, labelled)
-        return self._features(table), self._labels(table) if labelled else None
+        table = self._open(files, self._used_columns(), labelled)
+        return self._later_features(table, may_warn=True), self._labels(table) if labelled else None
+
+    def _used_columns(self) -> list[str]:
+        return [number.column for number in self._numbers] + [t.column for t in self._terms]
+
+    def _later_features(self, table: Table, may_warn: bool) -> SparseRows:
+        drift = Drift(len(table))
+        rows = self._features(table, drift)
+        drift.report(table.name, may_warn)
+        return rows
 
     def _conform(self, rows: SparseRows, name: str) -> SparseRows:
+        repair = "give a frame or a list of dicts with the table's column names, or its file"
         if rows.width != self.width:
             raise DataError(
                 f"{name} has {rows.width:,} columns, but the table was encoded into "
-                f"{self.width:,}; give rows encoded that way, or the table's file"
+                f"{self.width:,}; {repair}"
             )
+        self._notices.warn(
+            f"The model was trained on a table, and {name} has no column names, so it is taken "
+            f"to be encoded already. If it holds raw values, the result is wrong: {repair}."
+        )
         return rows
 
     def _state(self) -> dict[str, Any]:
@@ -128,47 +172,26 @@ class TableReader(Reader):
         self.label = self.label or state["label"]
         self._training_separator = options.character("separator", state["separator"])
         self._numbers = [Numeric(**item) for item in state["numeric"]]
-        self._terms = [Terms.from_state(item, self._buckets()) for item in state["terms"]]
+        self._terms = [
+            Terms.from_state(item, self._buckets(), self.rules) for item in state["terms"]
+        ]
         width = self.hash_features or len(self._numbers) + sum(t.width for t in self._terms)
         if width != self.width:
             raise ValueError(f"the encoders give {width} columns, not {self.width}")
 
     def _open(self, files: list[Path], needed: list[str], labelled: bool) -> Table:
-        dialect = dataclasses.replace(self._dialect, usual_separator=self._training_separator)
+        dialect = dataclasses.replace(
+            self._dialect,
+            usual_separator=self._training_separator,
+            keeps_backslashes=self.rules > 1,
+        )
         parts = [
-            read_parquet(path, self._label_separator)
+            read_parquet(path, self._label_separator if self.rules == 1 else None)
             if path.suffix.lower() in (".parquet", ".pq")
             else read_delimited(path, dialect, self.label, needed, labelled)
             for path in files
         ]
         return Table(parts)
-
-    def _assign_roles(self, table: Table, training: np.ndarray) -> dict[str, list[str]]:
-        first, taken = table.parts[0], dict[int, str]()
-        for key, names in {"label": [self.label], "ignore": self._ignore, **self._roles}.items():
-            for name in names:
-                if (at := first.position(name)) in taken:
-                    raise ConfigError(
-                        f"data.{taken[at]} and data.{key} both name the column {name!r}; keep one"
-                    )
-                taken[at] = key
-        others = sorted((n for at, n in enumerate(first.header) if at not in taken), key=loose)
-        if any(self._roles.values()):
-            if others:
-                log.info(f"{table.name}: the columns {others} are in no list, and are not used")
-            return self._roles
-        roles: dict[str, list[str]] = {role: [] for role in self._roles}
-        unused: list[str] = []
-        for name in others:
-            # A column with no name is usually the row numbers that pandas and R write.
-            cells = table.column(name) if name else []
-            role = cells and choose_role([cells[row] for row in training], self._decimal)
-            (roles[role] if role else unused).append(name)
-        chosen = " ".join(f"'data.{role}=[{','.join(n)}]'" for role, n in roles.items() if n)
-        log.info(f"{table.name}: no columns were listed, so using {chosen}")
-        if unused:
-            log.info(f"{table.name}: the columns {unused} are empty or unnamed, and are not used")
-        return roles
 
     def _buckets(self) -> int | None:
         """The columns that hashed terms share. Each number keeps a column of its own."""
@@ -179,9 +202,9 @@ class TableReader(Reader):
             )
         return self.hash_features and self.hash_features - len(self._numbers)
 
-    def _features(self, table: Table) -> SparseRows:
-        numbers = [number.encode(table, self._decimal) for number in self._numbers]
-        blocks = [terms.encode(table) for terms in self._terms]
+    def _features(self, table: Table, drift: Drift) -> SparseRows:
+        numbers = [number.encode(table, self._decimal, drift) for number in self._numbers]
+        blocks = [terms.encode(table, drift) for terms in self._terms]
         if buckets := self._buckets():
             blocks = [sum(blocks, scipy.sparse.csr_array((len(table), buckets), dtype=np.float32))]
         if numbers:
@@ -198,7 +221,7 @@ class TableReader(Reader):
             cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in cells]
             if self._decimal == ",":  # Swapped, so that a point is not taken for the decimal mark.
                 cells = [cell.translate(str.maketrans(",.", ".,")) for cell in cells]
-        return Labels.from_cells(cells, separator, table.name, table.locate)
+        return Labels.from_cells(cells, separator, table.name, table.locate, self.rules)
 
 
 def _codec(encoding: Any) -> str:

@@ -1,0 +1,62 @@
+"""No row is repeated or lost in silence."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, get_worker_info
+
+from trainer import Trainer
+from trainer.batches.streams import shares_rows_among_workers
+from trainer.loop.feed import Feed
+from trainer.readers import TorchData
+from trainer.tasks import Classification
+
+ROWS = [(torch.ones(2), row % 2) for row in range(10)]
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+class Whole(IterableDataset):
+    def __iter__(self):
+        return iter(ROWS)
+
+
+def own_share(rows):
+    worker = get_worker_info()
+    return rows[worker.id :: worker.num_workers]
+
+
+class Shared(IterableDataset):
+    def __iter__(self):
+        return iter(own_share(ROWS))
+
+
+def trainer():
+    return Trainer(nn.Linear(2, 1), Classification(), device_ids=[])
+
+
+@pytest.mark.parametrize("kind", [Whole, Shared])
+def test_a_configs_stream_gives_each_row_once_with_any_workers(caplog, kind):
+    loader = TorchData("classes", num_workers=2).loader(kind(), 4, False, 0)
+    assert trainer().evaluate(loader)["rows"] == 10
+    assert ("Using one worker" in caplog.text) == (kind is Whole)
+
+
+def test_a_loader_of_ones_own_is_warned_of(caplog):
+    Feed(DataLoader(Whole(), num_workers=2), trainer().strategy)
+    assert "each of the 2 workers may yield all" in caplog.text
+    assert shares_rows_among_workers(Shared() + Shared())
+    assert not shares_rows_among_workers(Shared() + Whole())
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"batch_size": 4, "drop_last": True}, "drop_last=True"),
+        ({"sampler": RandomSampler(ROWS, replacement=True)}, "with replacement"),
+        ({"shuffle": True}, "not in the order"),
+        ({"batch_size": 5, "drop_last": True}, None),
+    ],
+)
+def test_settings_that_suit_only_training(caplog, options, cause):
+    trainer().predict(DataLoader(ROWS, **options))
+    assert cause in caplog.text if cause else not caplog.text

@@ -1,0 +1,40 @@
+"""Which keys of a composed config the user has set, and which are only our defaults."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from hydra.core.global_hydra import GlobalHydra
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.types import RunMode
+from omegaconf import OmegaConf
+
+from trainer import tree
+from trainer.experiment.inheritance import GROUPS, Given, flatten
+from trainer.experiment.schema import CONF
+
+_DEFAULT_CHOICES = ("synthetic", "classification", "linear", "adagrad", None)
+
+
+def what_was_given(hydra: Any, looks_in_files: bool) -> Given:
+    choices, typed = hydra.runtime.choices, list(hydra.overrides.task)
+    groups = {group for group in GROUPS if choices.get(group) not in _DEFAULT_CHOICES}
+    keys = set(_keys_in_files(hydra.job.config_name, typed)) if looks_in_files else set()
+    for override in OverridesParser.create().parse_overrides(typed):
+        key, value = override.key_or_group, override.value()
+        if key in choices and not isinstance(value, dict):
+            groups.add(key)
+        else:
+            keys |= {path for path, _ in flatten(value, tuple(key.split(".")))}
+    own = frozenset(path for path in keys if path and path[0] not in ("hydra", "defaults"))
+    return Given(own, frozenset(groups), in_sweep=hydra.mode == RunMode.MULTIRUN)
+
+
+def _keys_in_files(primary: str, overrides: list[str]) -> Iterator[tree.Path]:
+    loader: Any = GlobalHydra.instance().config_loader()
+    for default in loader.compute_defaults_list(primary, overrides, RunMode.RUN).defaults:
+        if default.config_path.startswith("hydra/"):
+            continue
+        file = loader.repository.load_config(default.config_path)
+        if file.path != f"file://{CONF}" or default.config_path.startswith("experiment/"):
+            package = tuple(filter(None, default.package.split(".")))
+            yield from (path for path, _ in flatten(OmegaConf.to_container(file.config), package))

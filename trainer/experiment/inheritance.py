@@ -1,0 +1,118 @@
+"""The keys that a run takes from a checkpoint, because the user did not set them."""
+
+import copy
+import dataclasses
+import logging
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from trainer import tree
+from trainer.experiment.schema import DATA_KEYS
+from trainer.experiment.stored import shipped_targets
+
+log = logging.getLogger("trainer")
+Plain = dict[str, Any]
+
+GROUPS = ("data", "task", "model", "optimizer", "scheduler", "logger")
+_ABSENT = object()
+_SHOWN = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Given:
+    """What the user has set: on the command line, in an experiment, or in files of their own."""
+
+    keys: frozenset[tree.Path]
+    groups: frozenset[str]  # Chosen, as by `model=mlp`, which sets none of that group's keys.
+    in_sweep: bool = False
+
+    def has(self, *key: str) -> bool:
+        return any(path[: len(key)] == key for path in self.keys)
+
+
+def flatten(node: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, Any]]:
+    """A list is one value, as it is to an override."""
+    if isinstance(node, Mapping) and node:
+        for key, child in node.items():
+            yield from flatten(child, (*path, key))
+    else:
+        yield path, node
+
+
+def for_resume(composed: Plain, saved: Plain, given: Given) -> Plain:
+    saved = dict(saved)
+    if given.has("device_ids") or given.has("strategy"):
+        saved.pop("processes", None)
+    if composed.get("processes"):
+        saved.pop("device_ids", None)
+    return _merge(composed, saved | {"resume": composed["resume"]}, given)
+
+
+def for_warm_start(composed: Plain, saved: Plain, given: Given) -> Plain:
+    """Only what gives the weights their meaning: the reader, the model and the task."""
+    base = composed | {"model": saved["model"]}
+    task = {key: value for key, value in saved["task"].items() if key != "metrics"}
+    if task["_target_"] in (*shipped_targets(), composed["task"]["_target_"]):
+        base["task"] = task
+    if not saved["data"]["_target_"].endswith(".TorchData"):
+        data = {key: value for key, value in composed["data"].items() if key in DATA_KEYS}
+        if saved["data"]["_target_"] != composed["data"]["_target_"]:
+            data |= dict.fromkeys(("train", "val", "test"))
+        reader = {key: value for key, value in saved["data"].items() if key not in DATA_KEYS}
+        input_form = {"layout": saved["data"]["layout"], "rules": saved["data"].get("rules", 1)}
+        base["data"] = data | reader | input_form
+    return _merge(composed, base, given)
+
+
+def _merge(composed: Plain, base: Plain, given: Given) -> Plain:
+    merged = copy.deepcopy(base)
+    for group in GROUPS:
+        is_chosen = group in given.groups or given.has(group, "_target_")
+        if is_chosen and _target(composed.get(group)) != _target(merged.get(group)):
+            merged[group] = copy.deepcopy(composed.get(group))
+    for path in sorted(given.keys, key=len):
+        _assign(merged, path, _look_up(composed, path))
+
+    taken = [
+        f"{tree.dotted(*path)}={value}"
+        for path, value in flatten(merged)
+        if _look_up(composed, path) not in (value, _ABSENT if value is None else value)
+    ]
+    if taken:
+        more = f", and {len(taken) - _SHOWN} more" if len(taken) > _SHOWN else ""
+        log.info(f"Taken from the checkpoint: {' '.join(taken[:_SHOWN])}{more}")
+    return merged
+
+
+def _target(node: Any) -> Any:
+    return node.get("_target_") if isinstance(node, Mapping) else None
+
+
+def _look_up(node: Any, path: tree.Path) -> Any:
+    for key in path:
+        if isinstance(node, list):  # An override such as model.hidden.0=8 sets the whole list.
+            return node
+        node = node.get(key, _ABSENT) if isinstance(node, Mapping) else _ABSENT
+    return node
+
+
+def _assign(node: Any, path: tree.Path, value: Any) -> None:
+    if isinstance(value, list):
+        path = tuple(_before_index(path))
+    for key in path[:-1]:
+        if not isinstance(node.get(key), dict):
+            if value is _ABSENT:
+                return
+            node[key] = {}
+        node = node[key]
+    if value is _ABSENT:
+        node.pop(path[-1], None)
+    else:
+        node[path[-1]] = copy.deepcopy(value)
+
+
+def _before_index(path: tree.Path) -> Iterator[Any]:
+    for key in path:
+        if str(key).isdigit():
+            return
+        yield key

@@ -1,0 +1,77 @@
+"""Refusing a model that cannot fit, before it is built, with a change that would make it fit."""
+
+import resource
+from typing import Any
+
+import psutil
+import torch
+
+from trainer.errors import ConfigError
+from trainer.experiment import components
+from trainer.experiment.schema import Component
+from trainer.experiment.stored import shipped_targets
+from trainer.optim.base import LazyOptimizer
+from trainer.placement.devices import CPU
+from trainer.reporting.tables import size
+
+_DENSE_COPIES = 4  # Weights, a dense gradient and two moments.
+_HASH_WIDTHS = [1 << bits for bits in range(24, 11, -1)]
+_HIDDEN_WIDTHS = (256, 64, 16)
+
+
+def require_room(
+    node: Component, sizes: dict[str, int], optimizer: Any, device: torch.device
+) -> None:
+    copies, width = _copies(optimizer), sizes.get("in_features", 0)
+    free = {where: free_bytes(where) for where in (CPU, device)}
+
+    def lacking(model: Component, share: float = 1.0, **changed: int) -> str | None:
+        weights = _weigh(model, sizes | changed)
+        needs = {CPU: weights} | {device: weights * copies}  # It is built on the host.
+        for where, needed in needs.items():
+            if needed > share * free[where]:
+                return f"needs {size(needed)} to train, but {where} has {size(free[where])} free"
+        return None
+
+    if (problem := lacking(node)) is None:
+        return
+    # Half of the room, as batches and saving need some too.
+    repairs = []
+    narrower = [each for each in _HASH_WIDTHS if each < width]
+    if fitting := [each for each in narrower if not lacking(node, 0.5, in_features=each)]:
+        repairs.append(f"hash the features with data.hash_features={fitting[0]}")
+    for hidden in _HIDDEN_WIDTHS if {"in_features", "out_features"} <= sizes.keys() else ():
+        if not lacking({"_target_": "trainer.models.MLP", "hidden": [hidden]}, 0.5):
+            repairs.append(f"use a narrow layer, with model=mlp 'model.hidden=[{hidden}]'")
+            break
+    outputs = f" and {sizes['out_features']:,} outputs" if sizes.get("out_features", 1) > 1 else ""
+    advice = ", or ".join(repairs) or "choose a smaller model, or a device with more memory"
+    raise ConfigError(f"the model for {width:,} features{outputs} {problem}. To fit, {advice}.")
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    free, used = psutil.virtual_memory().available, psutil.Process().memory_info()
+    taken = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", 0)}
+    for kind, amount in taken.items():  # As set by ulimit -v and -d.
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            free = min(free, max(limit - amount, 0))
+    return free
+
+
+def _weigh(node: Component, sizes: dict[str, int]) -> int:
+    """On `meta`. A user's own model might not build there, so only its input is known."""
+    if node["_target_"] not in shipped_targets():
+        return 4 * sizes.get("in_features", 0)
+    with torch.device("meta"):
+        return sum(each.nbytes for each in components.build(node, "model", **sizes).parameters())
+
+
+def _copies(optimizer: Component) -> int:
+    """How many tensors of a weight's size there will be, with the optimizer's."""
+    make = components.factory(optimizer, "optimizer")
+    if not (isinstance(make.func, type) and issubclass(make.func, LazyOptimizer)):
+        return _DENSE_COPIES
+    trial = make([torch.zeros(1, device=CPU, requires_grad=True)])
+    return 1 + len(trial._rule(trial.param_groups[0], 1).state)

@@ -1,0 +1,74 @@
+"""A resumed state's own past. Its folder may also hold a later state, or have lost a file."""
+
+import logging
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from trainer.checkpoint.folder import Checkpoints, read_if_whole
+from trainer.loop.progress import Progress
+
+log = logging.getLogger("trainer")
+Content = Mapping[str, Any]
+
+
+class Best(NamedTuple):
+    content: Content
+    file: Path | None  # None for the resumed state itself.
+
+
+def find_best(resumed: Content, source: Checkpoints | None) -> Best | None:
+    """The best weights of its past that still exist."""
+    progress = Progress.of(resumed)
+    if progress.best_step is None:
+        return None
+    usual = read_if_whole(source.best) if source else None
+    if source and usual and usual["step"] == progress.best_step and is_past(usual, progress):
+        return Best(usual, source.best)
+    if resumed["step"] == progress.best_step:
+        return Best(resumed, None)
+
+    best = Best(resumed, None) if progress.is_evaluated else None
+    for file in sorted(source.folder.glob("*.pt")) if source else ():
+        content = read_if_whole(file)
+        if not content or not is_past(content, progress) or not Progress.of(content).is_evaluated:
+            continue
+        if best is None or progress.rank(content["step"]) < progress.rank(best.content["step"]):
+            best = Best(content, file)
+    if best is None or best.content["step"] != progress.best_step:
+        instead = f"those of step {best.content['step']:,}" if best else "the next to be evaluated"
+        log.warning(
+            f"The best weights so far, from step {progress.best_step:,}, are lost: best.pt is "
+            f"missing, damaged or from a later step. For now the best are {instead}."
+        )
+    return best
+
+
+def is_past(content: Content, progress: Progress) -> bool:
+    """Whether the run went through this state on its way to `progress`."""
+    if "progress" not in content:
+        return False
+    other = Progress.of(content)
+    shared = progress.history[: len(other.history)]
+    # As text, since NaN does not equal itself.
+    return other.step <= progress.step and repr(other.history) == repr(shared)
+
+
+def set_future_aside(
+    resumed: Content, files: Checkpoints, best: Best | None, is_rewound: bool
+) -> None:
+    """Move what going on would overwrite, unless it is of the run's own past."""
+    progress = Progress.of(resumed)
+    suspects = [files.last, files.previous] if is_rewound else []
+    if best is None or best.file != files.best:
+        suspects.append(files.best)
+    steps = {}
+    for file in suspects:
+        content = read_if_whole(file)
+        if content and not is_past(content, progress):
+            steps[file] = content.get("step", 0)
+    if steps:
+        folder = files.set_aside(list(steps), f"step-{max(steps.values())}")
+        log.warning(
+            f"The run had gone beyond step {progress.step:,}. The later files are in {folder}."
+        )

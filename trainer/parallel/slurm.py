@@ -1,0 +1,38 @@
+"""The tasks of one `srun` as the ranks of one job."""
+
+import os
+import re
+from collections.abc import Mapping
+
+import torch
+
+_FIRST_PORT, _PORTS = 15000, 15000  # Below those that Linux hands out by itself.
+
+
+def task_count() -> int:
+    """Only srun sets this. SLURM_NTASKS is also set in the batch script, which runs once."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))
+
+
+def adopt_ranks() -> None:
+    """Set what torchrun would, unless it or the user has."""
+    if task_count() > 1 and "RANK" not in os.environ:
+        for name, value in launcher_variables(os.environ, torch.cuda.device_count()).items():
+            os.environ.setdefault(name, value)
+
+
+def launcher_variables(slurm: Mapping[str, str], visible_gpus: int) -> dict[str, str]:
+    step = int(slurm["SLURM_JOB_ID"]) * 16 + int(slurm.get("SLURM_STEP_ID", 0))
+    has_its_own_gpu = visible_gpus == 1  # As with --gpus-per-task=1, where each sees only that.
+    return {
+        "RANK": slurm["SLURM_PROCID"],
+        "WORLD_SIZE": slurm["SLURM_STEP_NUM_TASKS"],
+        "LOCAL_RANK": "0" if has_its_own_gpu else slurm["SLURM_LOCALID"],
+        "MASTER_ADDR": first_host(slurm["SLURM_STEP_NODELIST"]),
+        "MASTER_PORT": str(_FIRST_PORT + step % _PORTS),
+    }
+
+
+def first_host(hosts: str) -> str:
+    """Of a list such as "gpu[07-09,12],big1", which starts with gpu07."""
+    return re.sub(r"\[([0-9]+)[^]]*\]", r"\1", hosts).partition(",")[0]

@@ -1,0 +1,132 @@
+"""A run's classes: as the user states them, or as the training labels show them."""
+
+import collections
+import logging
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import ConfigError, DataError
+from trainer.readers.labels import (
+    CODE,
+    MISSING,
+    NUMBER,
+    TRUTHS,
+    Labels,
+    as_numbers,
+    check_counts,
+    choose_task,
+    show,
+)
+
+log = logging.getLogger("trainer")
+
+_EXACT = 2.0**53
+_AS_CLASSES = "To take the labels as they are, name them all, as in 'data.classes=[a,b,c]'"
+
+
+def stated_classes(classes: Any, kind: str) -> list[Any] | None:
+    """`data.classes`, in its order: ints if all are whole numbers, else strings."""
+    if classes is None:
+        return None
+    if kind == "values":
+        raise ConfigError(f"data.classes is {classes!r}, but task=regression has none; drop one")
+    is_list = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
+    names = [unicodedata.normalize("NFC", str(each).strip()) for each in classes] if is_list else []
+    if len(set(names)) != len(names) or len(names) < (2 if kind == "classes" else 1):
+        raise ConfigError(
+            f"data.classes is {classes!r}; name each class once, as in 'data.classes=[no,yes]'"
+        )
+    are_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in names)
+    return list(map(int, names)) if are_whole else list(names)
+
+
+def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
+    """The distinct labels in order: ints if all are numbers, else strings. None for "values"."""
+    check_counts(labels, kind)
+    if kind == "values":
+        return None
+    if kind == "sets" and labels.declared is not None:
+        return list(labels.declared)
+    texts = sorted(set(labels.values)) if labels.values.dtype == object else []
+    if {text.casefold() for text in texts} == TRUTHS.keys():  # Each writer has its own spelling.
+        texts = sorted({text.casefold(): text for text in texts}.values(), key=str.casefold)
+    if any(CODE.fullmatch(text) or not NUMBER.fullmatch(text) for text in texts):
+        classes: list[Any] = texts
+        _check_texts(labels, texts, kind)
+    else:
+        numbers = as_numbers(labels)
+        if len(bad := np.flatnonzero((numbers != np.rint(numbers)) | (abs(numbers) >= _EXACT))):
+            raise labels.fault(
+                bad[0],
+                "cannot name a class, which takes a whole number below 2**53. To predict real "
+                f"values, {choose_task('values')}",
+            )
+        classes = np.unique(numbers).astype(np.int64).tolist()
+    rows = len(labels.offsets) - 1
+    if not classes:
+        raise DataError(f"{labels.name}: no row has a label; training needs labelled rows")
+    if kind == "classes" and len(classes) == 1:
+        raise DataError(
+            f"{labels.name}: every row has the label {show(classes[0])}, and classification "
+            f"needs two classes. Add rows of another class or, for real values, "
+            + choose_task("values")
+        )
+    if kind == "classes" and len(classes) > max(rows / 2, 50):
+        log.warning(
+            f"{labels.name} has {len(classes):,} classes in {rows:,} rows. If the labels are "
+            f"amounts, {choose_task('values')}"
+        )
+    return classes
+
+
+def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
+    """Catch text labels that would train without complaint, but not as the user means."""
+
+    def first(text: str) -> np.integer:
+        return (labels.values == text).argmax()
+
+    known, words = set(texts), [text for text in texts if not NUMBER.fullmatch(text)]
+    if len(words) == 1 < len(texts) - 1 and (
+        words[0].casefold() in MISSING or np.count_nonzero(labels.values == words[0]) == 1
+    ):
+        raise labels.fault(
+            first(words[0]),
+            "is the only one that is not a number; correct it or drop that row. " + _AS_CLASSES,
+        )
+    for word in words:
+        parts = [part.strip() for part in re.split("[,;|]", word)]
+        if len(parts) > 1 and all(part in known or NUMBER.fullmatch(part) for part in parts):
+            repair = (
+                "separate them with commas or, in a table, set data.label_separator"
+                if kind == "sets"
+                else f"for sets of labels, {choose_task('sets')}. If it is an amount, "
+                f"{choose_task('values')}"
+            )
+            raise labels.fault(
+                first(word), f"looks like several labels in one; {repair}. {_AS_CLASSES}"
+            )
+    for word in (word for word in words if word.casefold() in MISSING | {"<na>"}):
+        count = np.count_nonzero(labels.values == word)
+        problem = f"looks like a missing value, but is a class of {count:,} row(s). Drop those. "
+        log.warning(labels.fault(first(word), problem + _AS_CLASSES))
+    rare = [text for text, count in collections.Counter(labels.values).items() if count == 1]
+    if kind == "classes" and rare == [labels.values[0]]:
+        log.warning(labels.fault(0, "is in no other row; if the row is a title, remove it"))
+    spellings: dict[str, str] = {}
+    for word in words:
+        spelling = unicodedata.normalize("NFKC", word).casefold().rstrip(".")
+        # Single letters may well be classes in both cases.
+        if len(spelling) > 1 and (other := spellings.setdefault(spelling, word)) != word:
+            error = labels.fault(
+                first(word),
+                f"is spelled almost like {show(other)}; spell them alike if they mean the same. "
+                + _AS_CLASSES,
+            )
+            if kind == "classes":
+                raise error
+            log.warning(error)  # Free-form tags are seldom tidy.
+            break

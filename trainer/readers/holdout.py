@@ -1,0 +1,66 @@
+"""Which rows of the training data are held out for validation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import DataError
+
+Rows = tuple[np.ndarray, np.ndarray]  # The training rows, and the validation rows.
+Split = Callable[[int], Rows]
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """A `Split` that can also go by each row's class."""
+
+    fraction: float
+    method: str  # "stratified", "random" or "tail".
+    seed: int
+
+    def __call__(self, rows: int, classes: Any = None) -> Rows:
+        held = max(round(rows * self.fraction), 1) if self.fraction else 0
+        if held >= rows:
+            raise DataError(
+                f"data.train has {rows} row(s), so data.val_fraction={self.fraction} leaves none "
+                "to train on; give more rows, or set data.val_fraction=0"
+            )
+        random = np.random.default_rng(self.seed)
+        is_held = np.arange(rows) >= rows - held
+        if self.method != "tail":
+            random.shuffle(is_held)
+        if self.method == "stratified" and classes is not None and held:
+            by_class = _stratified(np.asarray(classes), held, random)
+            is_held = by_class if by_class.any() else is_held
+        return np.flatnonzero(~is_held), np.flatnonzero(is_held)
+
+
+def split_rows(split: Split, rows: int, classes: Any) -> Rows:
+    return split(rows, classes) if isinstance(split, Holdout) else split(rows)
+
+
+def _stratified(classes: np.ndarray, held: int, random: np.random.Generator) -> np.ndarray:
+    _, numbers, sizes = np.unique(classes, return_inverse=True, return_counts=True)
+    order = random.permutation(len(numbers))
+    order = order[np.argsort(numbers[order], kind="stable")]
+    place_in_class = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    is_held = np.zeros(len(order), bool)
+    is_held[order] = place_in_class < np.repeat(_quotas(sizes, held, random), sizes)
+    return is_held
+
+
+def _quotas(sizes: np.ndarray, held: int, random: np.random.Generator) -> np.ndarray:
+    """Each class's share of `held` rows. It keeps a row to train on, and gives one if all can."""
+    shares = sizes * held / sizes.sum()
+    most = sizes - 1
+    least = np.minimum(most, 1) if np.count_nonzero(most) <= held else 0 * sizes
+    quotas = np.clip(shares.astype(int), least, most)
+    while (lacking := min(held, most.sum()) - quotas.sum()) != 0:
+        step = 1 if lacking > 0 else -1
+        (able,) = np.nonzero(quotas < most if lacking > 0 else quotas > least)
+        able = random.permutation(able)  # Ties must not favour the first classes.
+        neediest = np.argsort(step * (quotas - shares)[able], kind="stable")
+        quotas[able[neediest[: abs(lacking)]]] += step
+    return quotas

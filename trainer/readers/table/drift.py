@@ -1,0 +1,57 @@
+"""How later rows differ from those that the encoding was fitted on."""
+
+import logging
+
+log = logging.getLogger("trainer")
+
+_LARGE_SHARE = 0.2
+_LARGE_SHIFT = 3.0  # In standard deviations.
+_COLUMNS_SHOWN = 10
+
+
+class Drift:
+    def __init__(self, rows: int) -> None:
+        self.rows = rows
+        # By column, since text may have two encoders.
+        self._unseen: dict[str, int] = {}
+        self._empty: dict[str, int] = {}
+        self._shifts: dict[str, float] = {}
+
+    def note_unseen(self, column: str, rows: int) -> None:
+        self._unseen[column] = min(rows, self._unseen.get(column, rows))
+
+    def note_empty(self, column: str, rows: int, usual_share: float | None) -> None:
+        """An older checkpoint lacks the usual share, so there only a wholly empty column counts."""
+        is_wholly_empty = rows == self.rows and usual_share != 1
+        has_grown = usual_share is not None and rows / self.rows >= usual_share + _LARGE_SHARE
+        if is_wholly_empty or has_grown:
+            self._empty[column] = rows
+
+    def note_shift(self, column: str, median: float) -> None:
+        if abs(median) > _LARGE_SHIFT:
+            self._shifts[column] = median
+
+    def report(self, name: str, may_warn: bool) -> None:
+        warn = log.warning if may_warn else log.info
+        if unseen := {column: rows for column, rows in self._unseen.items() if rows}:
+            is_large = max(unseen.values()) >= _LARGE_SHARE * self.rows
+            (warn if is_large else log.info)(
+                f"{name}: rows that hold nothing that was seen in training, by column: "
+                f"{self._shares(unseen)}. The model has learned nothing about such values"
+            )
+        if self._empty:
+            warn(
+                f"{name}: more rows are empty than in training, by column: "
+                f"{self._shares(self._empty)}. Check how the data was exported"
+            )
+        for column, median in list(self._shifts.items())[:_COLUMNS_SHOWN]:
+            warn(
+                f"{name}: the median of {column!r} lies {abs(median):,.1f} standard deviations "
+                "from the training mean. Check its unit"
+            )
+
+    def _shares(self, counts: dict[str, int]) -> str:
+        largest = sorted(counts.items(), key=lambda item: -item[1])[:_COLUMNS_SHOWN]
+        shown = [f"{c!r} {n:,} of {self.rows:,} ({n / self.rows:.0%})" for c, n in largest]
+        more = len(counts) - len(shown)
+        return ", ".join(shown) + (f", and {more:,} more" if more else "")

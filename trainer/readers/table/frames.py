@@ -1,0 +1,75 @@
+"""Rows in memory, as the cells that a file of them would hold. No frame library is imported."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import DataError
+from trainer.readers.table.cells import Part, loose, pack
+
+
+def has_named_columns(rows: Any) -> bool:
+    """Whether it is a frame of pandas, polars or Arrow, a list of dicts, or a dict."""
+    if isinstance(rows, list | tuple):
+        return all(isinstance(row, Mapping) for row in rows)
+    is_a_dict = isinstance(rows, Mapping) and not hasattr(rows, "tocsr")  # SciPy's DOK is one too.
+    return is_a_dict or hasattr(rows, "columns") or hasattr(rows, "column_names")
+
+
+def read_frame(rows: Any, needed: Sequence[str], decimal: str) -> Part:
+    """Only the `needed` columns are converted; the others are empty."""
+    wanted = set(map(loose, needed))
+    found = _columns(rows)
+    lengths = {len(column) for _, column in found}
+    if len(lengths) > 1:
+        raise DataError(f"the columns have {sorted(lengths)} values; give each one for each row")
+    count = lengths.pop() if lengths else len(rows)
+    cells = [
+        [cell_text(value, decimal) for value in _values(column)]
+        if loose(name) in wanted
+        else [""] * count
+        for name, column in found
+    ]
+    header = [name for name, _ in found]
+    packed = pack(zip(*cells, strict=True), len(header))
+    return Part(f"the {type(rows).__name__}", header, packed, np.arange(count), "row")
+
+
+def _columns(rows: Any) -> list[tuple[str, Any]]:
+    if isinstance(rows, Mapping):
+        are_columns = all(np.ndim(value) > 0 for value in rows.values())
+        return [(str(name), value if are_columns else [value]) for name, value in rows.items()]
+    if isinstance(rows, list | tuple):
+        names = dict.fromkeys(name for row in rows for name in row)
+        return [(str(name), [row.get(name) for row in rows]) for name in names]
+    if hasattr(rows, "column_names"):  # Arrow.
+        return [(name, rows[name]) for name in rows.column_names]
+    if hasattr(rows, "get_columns"):  # polars.
+        return [(column.name, column) for column in rows.get_columns()]
+    if not hasattr(rows, "items"):
+        raise DataError(f"a {type(rows).__name__} holds no rows yet; collect it into a frame first")
+    levels = [name for name in rows.index.names if name is not None and name not in rows.columns]
+    indices = [(str(name), rows.index.get_level_values(name)) for name in levels]
+    return [(str(name), column) for name, column in rows.items()] + indices
+
+
+def _values(column: Any) -> Any:
+    for method in ("to_pylist", "to_list", "tolist"):
+        if hasattr(column, method):
+            return getattr(column, method)()
+    return column
+
+
+def cell_text(value: Any, decimal: str = ".") -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' own two.
+        return ""
+    if isinstance(value, float | np.floating):
+        return "" if math.isnan(value) else str(value).replace(".", decimal)
+    if isinstance(value, list | tuple | np.ndarray):
+        return json.dumps([cell_text(item) for item in value], ensure_ascii=False)
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

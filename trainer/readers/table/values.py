@@ -1,0 +1,76 @@
+"""What a cell holds: nothing, a number, a category or words."""
+
+import functools
+import math
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Sequence
+from decimal import Decimal
+
+from trainer.readers.labels import MISSING, NUMBER
+
+# In a column of numbers, these stand for no value too.
+NO_NUMBER = MISSING | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "<na>", "nat", "-nan"}
+# What pandas, polars, R and Spark write for no value, or read as none.
+NULLS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"])
+_NAMED_NUMBERS = {"true": 1.0, "false": 0.0}
+_INFINITY = re.compile(r"[+-]?inf(?:inity)?", re.IGNORECASE)
+_POINT_ZERO = re.compile(r"-?[0-9]+\.0+")
+_POWER_OF_TEN = re.compile(r"[1-9](?:\.[0-9]{1,4})?e\+(?:0[5-9]|1[0-4])")
+
+
+def is_number(cell: str, decimal: str) -> bool:
+    text = cell.replace("\N{MINUS SIGN}", "-").replace(decimal, ".")
+    return bool(NUMBER.fullmatch(text)) and (decimal == "." or "." not in cell)
+
+
+def is_infinite(cell: str) -> bool:
+    return bool(_INFINITY.fullmatch(cell))
+
+
+def read_number(cell: str, decimal: str) -> float | None:
+    """The cell's value, NaN if it is missing, or None if it is something else."""
+    if is_number(cell, decimal):
+        return float(cell.replace("\N{MINUS SIGN}", "-").replace(decimal, "."))
+    word = cell.casefold()
+    return math.nan if word in NO_NUMBER else _NAMED_NUMBERS.get(word)
+
+
+def fold(cell: str) -> str:
+    return unicodedata.normalize("NFKC", cell).casefold()
+
+
+def splitter(analyzer: str, sizes: Sequence[int], rules: int) -> Callable[[str], list[str]]:
+    """A function from a cell to its terms."""
+    from sklearn.feature_extraction.text import CountVectorizer
+
+    if analyzer in ("category", "id"):
+        return functools.partial(_category, is_exact=analyzer == "id", rules=rules)
+    # Spelled out, so that a saved model outlives a change in scikit-learn's defaults.
+    words = r"\b\w\w+\b" if rules == 1 else rf"\w[\w{marks()}]+"
+    return CountVectorizer(
+        analyzer=analyzer,
+        ngram_range=tuple(sizes),
+        preprocessor=fold,
+        token_pattern=words if analyzer == "word" else None,
+    ).build_analyzer()
+
+
+@functools.cache
+def marks() -> str:
+    """The vowel signs, accents and joiners that belong to a word, though `\\w` leaves them out."""
+    planes = map(chr, range(min(sys.maxunicode, 0x1FFFF)))
+    combining = "".join(each for each in planes if unicodedata.category(each) in ("Mn", "Mc"))
+    without_selectors = re.sub("[\ufe00-\ufe0f]", "", combining)
+    return without_selectors + "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
+
+
+def _category(cell: str, is_exact: bool, rules: int) -> list[str]:
+    if _POINT_ZERO.fullmatch(cell):  # As pandas saves whole numbers when some are missing.
+        name = cell.partition(".")[0]
+    elif rules > 1 and _POWER_OF_TEN.fullmatch(cell):  # R saves 100000 as 1e+05.
+        name = str(int(Decimal(cell)))
+    else:
+        name = cell if is_exact else " ".join(fold(cell).split())
+    return [name] if name else []
