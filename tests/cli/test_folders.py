@@ -48,10 +48,6 @@ def whole(path):
         return None
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("[!.]*") if path.is_file()}
-
-
 class World:
     def __init__(self, cli, seed):
         self.cli, self.random, self.problem = cli, random.Random(seed), Problem(cli.home)
@@ -110,7 +106,7 @@ class World:
         for change in reversed(run.json("run.json")["changes"]):
             if change["key"] == "optimizer.lr":
                 told[: change["step"]] = [change["old"]] * change["step"]
-        assert told == rates
+        assert told == rates and config["optimizer"]["lr"] == self.lr[folder]
         assert (folder / "metrics.json").exists() == is_finished
         if is_finished:
             assert run.metrics["val"]["loss"] == recorded[best["step"] - 1]
@@ -181,13 +177,11 @@ class World:
 
     def relabel(self):
         folder = self.any_folder()
-        before, steps = contents(folder), len(self.rates[folder])
         other = self.random.choice([rate for rate in RATES if rate != self.lr[folder]])
-        arguments = f"optimizer.lr={other}", f"trainer.max_steps={steps}", f"hydra.run.dir={folder}"
-        assert "no step left" in self.cli.refusal(
-            *self.command(), *arguments, "resume=auto", folder=folder
-        )
-        assert contents(folder) == before
+        arguments = f"optimizer.lr={other}", f"trainer.max_steps={len(self.rates[folder])}"
+        place = "resume=auto", f"hydra.run.dir={folder}"
+        assert "no step left" in self.cli(*self.command(), *arguments, *place, folder=folder).err
+        self.check(folder, is_finished=True)
 
     def sweep(self):
         rates = self.random.sample(RATES[:3], self.random.randint(1, 2))
@@ -239,9 +233,17 @@ def test_a_repeated_sweep_lists_each_score_under_the_rate_that_made_it(cli):
 def test_a_finished_run_takes_only_changes_that_leave_its_result_true(cli):
     run = cli(*SMALL)
     resume, before = f"resume={run.folder}", run.metrics
-    for change in ("optimizer.weight_decay=0.1", "trainer.monitor=auroc", "trainer.max_epochs=1"):
-        assert change.partition("=")[0] in cli.refusal(resume, change, folder=run.folder)
-    assert cli(resume, "trainer.checkpoint_every=9", folder=run.folder).metrics == before
+    config = load_checkpoint(run.folder / "checkpoints/last.pt")["config"]
+    for change in (
+        "optimizer=adam",
+        "scheduler=step",
+        "trainer.monitor=auroc",
+        "trainer.max_epochs=1",
+    ):
+        again = cli(resume, change, folder=run.folder)
+        assert change.partition("=")[0] in again.err and again.metrics == before
+        assert yaml.safe_load((run.folder / "config.yaml").read_text()) | {"resume": None} == config
+    assert "no step left" not in cli(resume, "trainer.checkpoint_every=9", folder=run.folder).err
 
 
 def test_going_back_takes_the_best_of_its_own_past_and_keeps_the_later_one(cli):

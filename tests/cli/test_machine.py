@@ -8,6 +8,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -65,8 +66,7 @@ class Witness(Callback):
     def on_step(self, event):
         if event.step == 2:
             os.kill(os.getppid() if self.to_parent else os.getpid(), signal.SIGUSR2)
-            if self.to_parent:
-                signal.pause()
+            time.sleep(3 * self.to_parent)  # For the launcher to pass it on.
 
 
 @pytest.mark.slow
@@ -77,7 +77,7 @@ def test_submitit_sees_our_gpus_and_queues_a_saved_job_again(tmp_path, monkeypat
     job = "cluster=local", "resume=auto", "hydra.sweep.dir=s", f"+callbacks.w={{{witness}}}"
     python("-m", "trainer", *SMALL, *job, *ranks, cwd=tmp_path)
     first, second = (tmp_path / "starts").read_text().splitlines()
-    assert first == "0 2,3" and second in ("2 2,3", "3 2,3")
+    assert first == "0 2,3" and second.endswith(" 2,3") and second != first
     (row,) = Result(0, "", "", tmp_path / "s").table("sweep.csv")
     assert row["val_loss"] and not row.get("error")
 

@@ -28,6 +28,17 @@ def test_factorization_machine_equals_the_sum_over_pairs(device):
         assert_close(actual, [expected, *wanted], atol=1e-3, rtol=1e-3)
 
 
+def test_normalised_it_takes_the_mean_over_the_pairs(device):
+    x = csr(matrix(7, 9, 0.5) != 0).float()
+    summed, mean = FactorizationMachine(9, 1), FactorizationMachine(9, 1, normalise=True)
+    torch.nn.init.normal_(summed.vectors.weight)
+    mean.load_state_dict(summed.state_dict())
+    pairs = [max(len([*itertools.combinations(row.nonzero(), 2)]), 1) for row in x.to_dense()]
+    for batch in (x, x.to_dense()):
+        actual = mean.to(device)(batch.to(device)).cpu()
+        assert_close(actual, summed(x) / torch.tensor(pairs)[:, None], atol=1e-3, rtol=1e-3)
+
+
 @pytest.mark.parametrize("hidden", [[8], [8, 5]])
 def test_mlp_takes_sparse_and_dense_alike(hidden):
     model, x = MLP(30, 3, hidden, dropout=0.5), csr(matrix())

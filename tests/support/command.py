@@ -77,6 +77,9 @@ class Command:
                 code, message = (1, stop.code) if isinstance(stop.code, str) else (stop.code, "")
             finally:
                 log.setLevel(logging.NOTSET)
+                for handler in logging.root.handlers:
+                    if type(handler) is logging.FileHandler:
+                        handler.close()
         out, err = self.capfd.readouterr()
         return Result(code or 0, out, err + message, Path(folder))
 

@@ -16,7 +16,6 @@ from trainer.experiment.records import write_json
 from trainer.reporting.tables import show_table, write_records
 
 Record = dict[str, Any]
-_NOT_SETTINGS = ("resume", "allow")
 
 
 class JobFile:
@@ -39,7 +38,8 @@ class JobFile:
         elif self.in_sweep:
             self._write(self.overrides, _this_sweep(), outcome, error)
         elif self.before:  # One job of a sweep has been resumed by itself.
-            changed = {k: v for k, v in self.overrides.items() if k not in _NOT_SETTINGS}
+            changes = _read(self.path.with_name("run.json")).get("changes", ())
+            changed = {change["key"]: str(change["new"]) for change in changes}
             self._write(changed, self.before.get("sweep"), outcome, error)
             _rewrite_table(self.path.parent / self.table)
 

@@ -1,15 +1,17 @@
-"""Settings that a resume changes. They are recorded, or refused where they would mislead."""
+"""Settings that a resume changes. They are recorded, or undone where that would mislead."""
 
+import logging
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from trainer import tree
 from trainer.errors import ConfigError
-from trainer.experiment.inheritance import flatten
+from trainer.experiment.inheritance import ABSENT, assign, flatten
 from trainer.experiment.schema import Config, parse
 from trainer.loop.progress import Progress
 
+log = logging.getLogger("trainer")
 Change = dict[str, Any]  # The `key`, its `old` and `new` values, and the `step` before the new.
 
 _NOT_SETTINGS = ("resume", "allow")
@@ -39,31 +41,41 @@ def all_changes(config: Config, resumed: Mapping[str, Any]) -> list[Change]:
     return [change for change in earlier if change["step"] < step] + latest
 
 
-def require_true_record(
+def with_true_record(
     config: Config, resumed: Mapping[str, Any], folder: Path, in_sweep: bool
-) -> None:
+) -> Config:
     """No result may go on record under settings that did not make it."""
     progress = Progress.of(resumed)
     latest = [each for each in all_changes(config, resumed) if each["step"] == progress.step]
     shaping = [each for each in latest if not _is_free(each["key"]) and each["key"] not in _LIMITS]
-    if shaping and in_sweep:
+    limits = [each for each in latest if each["key"] in _LIMITS]
+    untrue = shaping + limits if _is_past_a_limit(progress, config) else shaping
+    if untrue and in_sweep:
         raise ConfigError(
-            f"{folder} holds a run with {_describe(shaping)}. A sweep does not go on with other "
+            f"{folder} holds a run with {_describe(untrue)}. A sweep does not go on with other "
             "settings; give it another hydra.sweep.dir"
         )
-    if not progress.limit_reached(config.trainer):
-        return
-    limits = config.trainer
-    is_past_steps = limits.max_steps is not None and progress.step > limits.max_steps
-    is_past_epochs = limits.epochs is not None and progress.epoch > limits.epochs
-    if is_past_steps or is_past_epochs:
-        shaping += [each for each in latest if each["key"] in _LIMITS]
-    if shaping:
-        raise ConfigError(
-            f"the run ended at step {progress.step:,} with {_describe(shaping)}, and has no step "
-            "left to take. To train on, raise trainer.max_epochs, trainer.max_steps or "
-            "trainer.patience; for a new run, leave out resume and choose another hydra.run.dir"
-        )
+    if not untrue or not progress.limit_reached(config.trainer):
+        return config
+    log.warning(
+        f"The run ended at step {progress.step:,} with {_describe(untrue)}, and has no step left "
+        "to take, so it keeps those settings and their result. To train on, raise "
+        "trainer.max_epochs, trainer.max_steps or trainer.patience; for a new run, choose another "
+        "hydra.run.dir and leave out resume."
+    )
+    plain = config.to_plain()
+    for change in sorted(untrue, key=lambda change: change["old"] is not None):
+        value = ABSENT if change["old"] is None else change["old"]
+        assign(plain, tuple(change["key"].split(".")), value)
+    config = parse({key: value for key, value in plain.items() if value != {}})
+    if not progress.limit_reached(config.trainer):  # It was stopped short of its old limit.
+        config.trainer.max_steps = progress.step
+    return config
+
+
+def _is_past_a_limit(progress: Progress, config: Config) -> bool:
+    steps, epochs = config.trainer.max_steps, config.trainer.epochs
+    return progress.step > (steps or progress.step) or progress.epoch > (epochs or progress.epoch)
 
 
 def _settings(config: Config) -> dict[str, Any]:

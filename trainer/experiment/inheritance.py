@@ -14,7 +14,7 @@ log = logging.getLogger("trainer")
 Plain = dict[str, Any]
 
 GROUPS = ("data", "task", "model", "optimizer", "scheduler", "logger")
-_ABSENT = object()
+ABSENT = object()
 _SHOWN = 8
 
 
@@ -71,12 +71,12 @@ def _merge(composed: Plain, base: Plain, given: Given) -> Plain:
         if is_chosen and _target(composed.get(group)) != _target(merged.get(group)):
             merged[group] = copy.deepcopy(composed.get(group))
     for path in sorted(given.keys, key=len):
-        _assign(merged, path, _look_up(composed, path))
+        assign(merged, path, _look_up(composed, path))
 
     taken = [
         f"{tree.dotted(*path)}={value}"
         for path, value in flatten(merged)
-        if _look_up(composed, path) not in (value, _ABSENT if value is None else value)
+        if _look_up(composed, path) not in (value, ABSENT if value is None else value)
     ]
     if taken:
         more = f", and {len(taken) - _SHOWN} more" if len(taken) > _SHOWN else ""
@@ -92,20 +92,20 @@ def _look_up(node: Any, path: tree.Path) -> Any:
     for key in path:
         if isinstance(node, list):  # An override such as model.hidden.0=8 sets the whole list.
             return node
-        node = node.get(key, _ABSENT) if isinstance(node, Mapping) else _ABSENT
+        node = node.get(key, ABSENT) if isinstance(node, Mapping) else ABSENT
     return node
 
 
-def _assign(node: Any, path: tree.Path, value: Any) -> None:
+def assign(node: Any, path: tree.Path, value: Any) -> None:
     if isinstance(value, list):
         path = tuple(_before_index(path))
     for key in path[:-1]:
         if not isinstance(node.get(key), dict):
-            if value is _ABSENT:
+            if value is ABSENT:
                 return
             node[key] = {}
         node = node[key]
-    if value is _ABSENT:
+    if value is ABSENT:
         node.pop(path[-1], None)
     else:
         node[path[-1]] = copy.deepcopy(value)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from trainer.checkpoint.folder import Checkpoints, best_file, read_newest, read_summary
 from trainer.experiment import components, inheritance
-from trainer.experiment.changes import require_true_record
+from trainer.experiment.changes import with_true_record
 from trainer.experiment.data import check_data
 from trainer.experiment.inheritance import Given
 from trainer.experiment.schema import Config, parse
@@ -52,7 +52,7 @@ def settle(
     if config.resume != "auto":
         config.resume = _absolute(config.resume)
     if origin is not None and origin.is_resumed and "progress" in origin.summary:
-        require_true_record(config, origin.summary, folder, given.in_sweep)
+        return with_true_record(config, origin.summary, folder, given.in_sweep)
     return config
 
 

@@ -14,8 +14,8 @@ from trainer.tables import product
 class FactorizationMachine(DeviceMixin):
     """A linear model plus `dot(v[i], v[j]) * x[i] * x[j]` for each pair of features.
 
-    Every output has its own vectors `v`, of length `factors`. `normalise` divides the pairs' sum by
-    the row's squared length, or with many features in a row it would drown the linear part.
+    Every output has its own vectors `v`, of length `factors`. `normalise` takes the mean over the
+    pairs: with dozens of features in a row, their sum would drown the linear part.
     """
 
     normalise = False  # For a model that was pickled without it.
@@ -35,7 +35,10 @@ class FactorizationMachine(DeviceMixin):
         # The sum over pairs is half of (the square of the sum, less the sum of the squares).
         sums, squares = self._sums(x)
         pairs = (sums.square() - squares).unflatten(1, (linear.shape[1], -1)).sum(2) / 2
-        return linear + (pairs / _squared_lengths(x).clamp(min=1) if self.normalise else pairs)
+        if self.normalise:
+            features = _squared_lengths(x)  # Their number, if they are zeros and ones.
+            pairs = pairs / (features * (features - 1) / 2).clamp(min=1)
+        return linear + pairs
 
     @torch._disable_dynamo  # As in SparseLinear.
     def _sums(self, x: Tensor) -> tuple[Tensor, Tensor]:

@@ -54,8 +54,9 @@ class Job:
             log.warning("torch.compile is not rehearsed; going on uncompiled.")
             settings["compile"] = False
         device_ids = [] if self.devices == [CPU] else config.device_ids
-        placing = {"device_ids": device_ids, "strategy": config.strategy}
-        return Trainer(model, task, **placing, **options, **settings)
+        return Trainer(
+            model, task, device_ids=device_ids, strategy=config.strategy, **options, **settings
+        )
 
     def read_checkpoint(self, needed: str) -> dict[str, Any]:
         """The content of `checkpoint=`, which must have the `needed` entry."""
