@@ -119,7 +119,7 @@ class World:
             assert float(row["optimizer.lr"]) == self.lr[folder]
             metrics = folder / "metrics.json"
             loss = json.loads(metrics.read_text())["val"]["loss"] if metrics.exists() else ""
-            assert row["val_loss"] == str(loss)
+            assert row.get("val_loss", "") == str(loss)
 
     def newest(self, folder):
         """The rates and the config's rate that a resume of the folder starts from."""
@@ -242,18 +242,20 @@ def test_a_finished_run_takes_only_changes_that_leave_its_result_true(cli):
     ):
         again = cli(resume, change, folder=run.folder)
         assert change.partition("=")[0] in again.err and again.metrics == before
-        assert yaml.safe_load((run.folder / "config.yaml").read_text()) | {"resume": None} == config
+        assert yaml.safe_load((run.folder / "config.yaml").read_text()) == config
     assert "no step left" not in cli(resume, "trainer.checkpoint_every=9", folder=run.folder).err
 
 
-def test_going_back_takes_the_best_of_its_own_past_and_keeps_the_later_one(cli):
+@pytest.mark.parametrize("name", ["checkpoints/early.pt", "early.pt"])
+def test_going_back_takes_the_best_of_its_own_past_and_keeps_the_later_one(cli, name):
     run = cli(*SMALL, "trainer.max_epochs=1")
-    copy, early = run.folder / "checkpoints/early.pt", run.metrics
+    copy, early = run.folder / name, run.metrics
     shutil.copy(run.folder / "checkpoints/last.pt", copy)
     late = cli(f"resume={run.folder}", "trainer.max_epochs=4", folder=run.folder).metrics
     assert cli(f"resume={copy}").metrics == early != late
 
-    back = cli(f"resume={copy}", "optimizer.lr=50", "trainer.max_epochs=2", folder=run.folder)
+    changes = "optimizer.lr=50", "trainer.max_epochs=2", f"hydra.run.dir={run.folder}"
+    back = cli(f"resume={copy}", *changes, folder=run.folder)
     assert back.metrics == early and "abandoned/step-20" in back.err
     kept = cli("mode=evaluate", f"checkpoint={run.folder / 'abandoned/step-20'}")
     assert kept.metrics["test"] == late["test"]
@@ -287,3 +289,36 @@ def test_a_new_monitor_does_not_replace_weights_that_are_better_by_it(cli):
     resumed = cli(f"resume={run.folder}", *changes, folder=run.folder)
     assert float(resumed.table("history.csv")[-1]["val_auroc"]) < before["val"]["auroc"]
     assert resumed.metrics == before
+
+
+@pytest.mark.parametrize(
+    ("shared", "first", "second"),
+    [
+        ([], "task.class_weights=[1,9]", "task.class_weights=balanced"),
+        (["scheduler=cosine"], "trainer.max_epochs=2", "trainer.max_epochs=3"),
+        (
+            ["trainer.direction=max", "trainer.max_epochs=3"],
+            "trainer.patience=9",
+            "trainer.patience=1",
+        ),
+    ],
+)
+def test_a_sweep_refuses_whatever_would_have_made_another_run(cli, shared, first, second):
+    sweep = "-m", *SMALL, *shared, "resume=auto"
+    cli(*sweep, second, "hydra.sweep.dir=same", folder="same")
+    cli(*sweep, second, "hydra.sweep.dir=same", folder="same")
+    cli(*sweep, first, "hydra.sweep.dir=s", folder="s")
+    assert "does not go on" in cli.attempt(*sweep, second, "hydra.sweep.dir=s", folder="s").err
+
+
+def test_a_job_that_failed_leaves_no_settings_behind(cli):
+    sweep = "-m", *SMALL, "resume=auto", "hydra.sweep.dir=s"
+    assert cli.attempt(*sweep, "model=mlp", "optimizer.lrr=1", folder="s").code == 1
+    assert "model" not in cli(*sweep, folder="s").table("sweep.csv")[0]
+
+
+def test_a_run_folder_may_itself_be_called_checkpoints(cli):
+    command = *SMALL, "resume=auto", "hydra.run.dir=checkpoints", "trainer.direction=max"
+    before = cli(*command, folder="checkpoints").metrics
+    again = cli(*command, "trainer.max_epochs=3", folder="checkpoints")
+    assert again.metrics == before and "lost" not in again.err

@@ -54,7 +54,7 @@ def test_torchs_optimizers_need_no_trust_and_the_rest_takes_one_argument(cli):
     own = f"model._target_={USER}.Net", f"callbacks.record._target_={USER}.Record"
     run = cli(*SMALL, *torchs, *own)
     command = shlex.split(cli.refusal(f"resume={run.folder}", folder=run.folder).splitlines()[-1])
-    assert command[3:] == [f"resume={run.folder}", f"allow=[{USER}.Record,{USER}.Net]"]
+    assert command[3:] == [f"resume={run.folder}", f"allow=[{USER}.Net,{USER}.Record]"]
     assert cli(*command[3:], folder=run.folder).metrics == run.metrics
     assert "allow=" in cli.refusal(f"resume={run.folder}", folder=run.folder)
 
@@ -72,3 +72,25 @@ def test_a_checkpoint_cannot_vouch_for_itself_or_pass_other_code_as_torchs(cli):
         for resume in ("resume=job", "resume=auto"):
             assert "does not ship" in cli.refusal(resume, "hydra.run.dir=job", folder="job")
     assert not (cli.home / "ran").exists()
+
+
+def test_choosing_a_group_again_brings_no_new_default_in(cli):
+    run = cli(
+        *SMALL, "model=fm", "model.normalise=false", "task=regression", "data.val_split=random"
+    )
+    before, groups = run.metrics, ("model=fm", "task=regression", "data=synthetic")
+    assert (
+        cli("mode=evaluate", f"checkpoint={run.folder}", *groups).metrics["test"] == before["test"]
+    )
+    again = cli(f"resume={run.folder}", *groups, "trainer.max_epochs=3", folder=run.folder)
+    assert [change["key"] for change in again.json("run.json")["changes"]] == ["trainer.max_epochs"]
+
+
+def test_undoing_a_change_runs_no_code_that_was_not_named(cli):
+    run = cli(*SMALL, f"model._target_={USER}.Net")
+    assert "does not ship" in cli.refusal(f"resume={run.folder}", "model=linear", folder=run.folder)
+
+    content = load_checkpoint(cli(*SMALL).folder / "checkpoints/last.pt")
+    planted = {"step": 10, "key": "model._target_", "old": "os.mkdir", "new": None}
+    save_checkpoint(content | {"changes": [planted]}, "planted.pt")
+    assert "allow=[os.mkdir]" in cli.refusal("resume=planted.pt")

@@ -88,7 +88,8 @@ def test_a_local_job_has_no_time_limit_to_speak_of(cli):
 
 def srun(task, tasks=2):
     names = ["JOB_ID", "STEP_ID", "STEP_NUM_TASKS", "NTASKS", "PROCID", "LOCALID", "STEP_NODELIST"]
-    values = 77, 0, tasks, tasks, task, task, "localhost"
+    names += ["STEP_TASKS_PER_NODE", "NODEID"]
+    values = 77, 0, tasks, tasks, task, task, "localhost", tasks, 0
     return {f"SLURM_{name}": str(value) for name, value in zip(names, values, strict=True)}
 
 
@@ -122,6 +123,8 @@ def test_slurms_hosts_and_bound_gpus():
     hosts = {"gpu[07-09,12],big1": "gpu07", "a1,b[2-3]": "a1", "r[1-2]n[03-04]": "r1n03"}
     assert {text: slurm.first_host(text) for text in hosts} == hosts
     assert [slurm.launcher_variables(srun(1), gpus)["LOCAL_RANK"] for gpus in (1, 2)] == ["0", "1"]
+    uneven = [srun(0) | {"SLURM_STEP_TASKS_PER_NODE": "4(x2),1", "SLURM_NODEID": n} for n in "12"]
+    assert [slurm.launcher_variables(each, 4)["LOCAL_WORLD_SIZE"] for each in uneven] == ["4", "1"]
 
 
 def test_gpus_that_cuda_cannot_start(cli, monkeypatch):

@@ -1,7 +1,5 @@
 """`load_model` on raw rows, and what `mode=predict` says and costs."""
 
-import logging
-
 import numpy as np
 import pandas as pd
 import polars as pl
@@ -68,6 +66,31 @@ def test_every_kind_of_frame_gives_the_files_scores(cli, hashing):
         model.predict([arrow.to_pylist()[0], {"price": "cheap"}])
 
 
+@pytest.mark.parametrize("file", ["rows.csv", "rows.parquet"])
+def test_typed_categories_match_their_spelling_in_a_file(cli, file):
+    days = pd.to_datetime(["2024-01-01", "2024-01-02"] * 10)
+    frame = pd.DataFrame({"day": days, "at": (days + pd.Timedelta("90min")).tz_localize("UTC")})
+    frame = frame.assign(dose=np.float32([0.1, 0.7] * 10), flag=[True, False] * 10, y=[0, 1] * 10)
+    frame.to_csv("rows.csv", index=False), frame.to_parquet("rows.parquet")
+    table = "data=table", f"data.train={file}", "data.label=y", "trainer.max_epochs=1"
+    model = load_model(cli(*table, "data.roles={flag:id,*:categorical}").folder)
+    for rows in (frame, pl.from_pandas(frame), pa.table(frame), "rows.csv", "rows.parquet"):
+        assert_close(model.scores(rows), model.scores(file), atol=0, rtol=0)
+
+
+def test_typed_numbers_need_no_decimal_comma(cli):
+    frame = pd.DataFrame(
+        {"x": [1.5, 2.25, 7.0] * 5, "kind": [1.0, 2.0, None] * 5, "y": [0, 1, 1] * 5}
+    )
+    frame.to_csv("rows.csv", index=False, sep=";", decimal=",", float_format="%g")
+    frame.to_parquet("rows.parquet")
+    table = "data=table", "data.train=rows.csv", "data.label=y", "data.decimal=','"
+    model = load_model(cli(*table, "data.roles={kind:id}", "trainer.max_epochs=1").folder)
+    assert_close(
+        [model.scores(frame), model.scores("rows.parquet")], [model.scores("rows.csv")] * 2
+    )
+
+
 def test_an_all_numeric_frame_is_raw_and_a_bare_matrix_is_warned_of(cli, caplog):
     frame = load_breast_cancer(as_frame=True).frame.rename(columns={"target": "y"})
     model = train_on(cli, frame)
@@ -77,13 +100,15 @@ def test_an_all_numeric_frame_is_raw_and_a_bare_matrix_is_warned_of(cli, caplog)
     assert "taken to be encoded already" in caplog.text
 
 
-def test_drift_is_counted_but_one_row_raises_no_alarm(cli, caplog):
+def test_drift_is_counted_and_of_single_rows_only_once(cli, caplog):
     frame = mixed(100).fillna({"city": "Oslo"})
     model = train_on(cli, frame)
     later = frame.assign(price=frame["price"] * 100, note=None)
     later.loc[:39, "city"] = "Lima"
-    model.predict(frame), model.predict(later[:1])
-    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+    model.predict(frame)
+    assert not caplog.text
+    model.predict(later[:1]), model.predict(later.iloc[1])
+    assert caplog.text.count("'city' 1 of 1") == 1
     model.predict(later)
     for finding in ("'city' 40 of 100 (40%)", "'note' 100 of 100 (100%)", "median of 'price'"):
         assert finding in caplog.text

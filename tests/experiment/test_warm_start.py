@@ -25,6 +25,8 @@ def write_table(path, day):
         rows.append({"c": city, "price": price, "gone": price**2, "words": words, "y": label})
         if day:
             rows[-1] = {"new": generator.normal(), **rows[-1], "gone": ""}
+        if day == 2:
+            del rows[-1]["gone"]
     with path.open("w", newline="") as file:
         writer = csv.DictWriter(file, sorted(rows[0], reverse=bool(day)))
         writer.writeheader()
@@ -59,7 +61,8 @@ def test_at_a_tiny_rate_it_keeps_its_predictions(cli, kind, hashing):
     assert ("seen in training" if kind == "table" else "dropped" * (not hashing)) in runs[1].err
     first, last = load_model(runs[0].folder), load_model(runs[-1].folder)
     assert first.classes == last.classes
-    for file in files:
+    assert len(last.scores(files[2])) == 60
+    for file in files[:2]:
         assert_close(last.scores(file), first.scores(file), atol=1e-6, rtol=0)
 
 
@@ -81,7 +84,7 @@ def test_it_counts_what_is_new_and_resumes_without_its_source(cli, monday):
 
 
 def test_fitting_again_is_a_choice_and_is_warned_of(cli, monday):
-    run = cli(*monday, "data.refit=true", "data.label=y", "data.test=tuesday.csv", *BRIEFLY)
+    run = cli(*monday, "data.refit=true", "data.test=tuesday.csv", *BRIEFLY)
     assert run.metrics["test"]["auroc"] < 0.5 and "do not mean here what they meant" in run.err
 
 
@@ -94,8 +97,9 @@ def test_an_option_that_the_saved_encoding_overrides_is_not_recorded(cli, monday
 def test_a_new_class_is_refused_and_wholly_other_ones_are_warned_of(cli, monday):
     (cli.home / "tuesday.csv").write_text("c,y\n" + "bb,0\ncc,2\n" * 9)
     assert "line 3: the label '2'" in cli.refusal(*monday)
-    (cli.home / "tuesday.csv").write_text("c,y\n" + "bb,cat\ncc,dog\n" * 9)
-    assert "a new meaning" in cli(*monday, *BRIEFLY).err
+    for rows in ("bb,cat\ncc,dog\n", "bb,-1\ncc,+1\n"):
+        (cli.home / "tuesday.csv").write_text("c,y\n" + rows * 9)
+        assert "a new meaning" in cli(*monday, *BRIEFLY).err
 
 
 def test_a_regression_keeps_the_scale_of_its_targets(cli):
@@ -105,3 +109,30 @@ def test_a_regression_keeps_the_scale_of_its_targets(cli):
     first = cli("data=libsvm", "data.train=monday", "task=regression", "trainer.max_epochs=2")
     second = cli("data=libsvm", "data.train=tuesday", f"checkpoint={first.folder}", *BRIEFLY)
     assert_close(*(load_model(run.folder).scores(x) for run in (first, second)))
+
+
+def test_a_feature_cannot_become_the_label(cli, monday):
+    assert "would see the answer" in cli.refusal(*monday, "data.label=c")
+
+
+def test_the_classes_keep_their_order(cli, monday):
+    run = cli(*monday, "data.classes=[1,0]", *BRIEFLY)
+    assert "is ignored" in run.err and load_model(run.folder).classes == [0, 1]
+
+
+def test_a_resume_records_no_option_and_no_start_that_it_does_not_use(cli, monday):
+    run = cli(*monday, *BRIEFLY)
+    unused = "data.weighting=[max_abs]", f"checkpoint={run.folder}"
+    again = cli(f"resume={run.folder}", *unused, "trainer.max_epochs=2", folder=run.folder)
+    assert again.err.count("is ignored") == 2
+    assert [change["key"] for change in again.json("run.json")["changes"]] == ["trainer.max_epochs"]
+
+
+def test_balanced_weights_are_worked_out_for_the_new_rows(cli):
+    x = matrix(40)
+    write_libsvm(cli.home / "monday", x, [0, 1] * 20)
+    write_libsvm(cli.home / "tuesday", x, [0, 0, 0, 1] * 10)
+    common = "data=libsvm", "data.val_fraction=0", *BRIEFLY
+    first = cli(*common, "data.train=monday", "task.class_weights=balanced")
+    second = cli(*common, "data.train=tuesday", f"checkpoint={first.folder}")
+    assert load_model(second.folder).task.class_weights.tolist() == pytest.approx([2 / 3, 2])

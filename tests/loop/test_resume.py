@@ -246,3 +246,9 @@ def test_a_refused_resume_does_not_block_its_folder(tmp_path):
     with pytest.raises(CheckpointError, match="does not fit"):
         fit(tmp_path / "new", resume=tmp_path / "old", make=lambda: MLP(30, 1, [9]))
     assert len(fit(tmp_path / "new", resume=tmp_path / "old")[2]) == 3
+
+
+def test_extra_cannot_replace_the_state_in_a_fork(tmp_path):
+    fit(tmp_path / "first", extra={"model": "mine"})
+    forked = fit(tmp_path / "fork", resume=tmp_path / "first", extra={"model": "mine"})
+    assert "first.weight" in forked[0]

@@ -127,6 +127,7 @@ def test_the_python_constructor_keeps_the_released_rules_and_says_so(write, capl
         ('c("a1", "b1")', ["a1", "b1"]),
         ("[ 3 12]", ["12", "3"]),
         ("[a1, b1]", ["a1", "b1"]),
+        ("[18-25]", ["18-25"]),
         ("(none)", ["(none)"]),
         ("set()", []),
     ],
@@ -192,6 +193,12 @@ def test_a_sixth_of_a_numeric_column_may_be_marked_as_missing(write, marker):
     np.testing.assert_array_equal(dense(fit(column(write, cells(marker)))), expected)
     with pytest.raises(DataError, match="line 7: '-Inf'"):
         fit(column(write, cells("-Inf")))
+
+
+@pytest.mark.parametrize("blank", ["-", ""])
+def test_one_number_beside_blanks_is_a_flag(write, blank):
+    x = dense(fit(column(write, [1, blank] * 6)))
+    assert (x[::2, 1:] != x[1::2, 1:]).any(axis=1).all()
 
 
 ROWS = range(40)
@@ -265,3 +272,9 @@ def test_a_neighbouring_format_is_refused_by_name(write, text, name):
 def test_a_file_that_is_named_twice_is_warned_of(write, caplog):
     path = write("0 1:1\n1 2:1\n")
     assert len(read_libsvm([path, path.parent / "file*"])) == 4 and "named 2 times" in caplog.text
+
+
+def test_a_column_that_is_only_in_the_folders_names_is_warned_of(tmp_path, caplog):
+    FRAME.dropna().assign(part=[1, 2] * 3).to_parquet(tmp_path / "table", partition_cols=["part"])
+    assert len(fit(tmp_path / "table/**/*.parquet")) == 6
+    assert "'part' is only in the names of the folders" in caplog.text

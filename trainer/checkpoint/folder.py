@@ -16,7 +16,7 @@ from trainer.output import writing
 log = logging.getLogger("trainer")
 Content = dict[str, Any]
 _RECORDS = ("config.yaml", "run.json", "history.csv", "metrics.json", "curves.png")
-_SUMMARY = ("config", "reader", "sizes", "changes", "step", "progress")
+_SUMMARY = ("config", "reader", "sizes", "changes", "balanced_weights", "step", "progress")
 
 
 def read_content(path: Path) -> Content:
@@ -58,6 +58,8 @@ class Checkpoints:
         """The run that `path` is, or whose checkpoint or checkpoint folder it is."""
         if not path.exists():
             raise CheckpointError(f"{path} does not exist; give a run's folder or a checkpoint")
+        if (path / "checkpoints").is_dir():  # Be its own name checkpoints too.
+            return cls(path)
         folder = path if path.is_dir() else path.parent
         if folder.resolve().name == "checkpoints":
             return cls(folder.resolve().parent)
@@ -107,11 +109,10 @@ class Checkpoints:
         other = Checkpoints(next(folder for folder in folders if not folder.exists()))
         with writing(other.run):
             other.folder.mkdir(parents=True)
-            if self.last in files:  # The folder's records are of that state.
-                for record in filter(Path.exists, (self.run / each for each in _RECORDS)):
-                    shutil.copy2(record, other.run)
-                if self.best.exists() and self.best not in files:
-                    shutil.copy2(self.best, other.best)
+            for record in filter(Path.exists, (self.run / each for each in _RECORDS)):
+                shutil.copy2(record, other.run)
+            if self.best.exists() and self.best not in files:
+                shutil.copy2(self.best, other.best)
             for file in files:
                 file.replace(other.folder / file.name)
         return other.run

@@ -1,4 +1,7 @@
-"""The config that overrides apply to: the defaults, or the one saved with a run."""
+"""The config that overrides apply to: the defaults, or the one saved with a run.
+
+That lets `--cfg` and interpolations see the saved keys. `experiment.inheritance` has the last word.
+"""
 
 from pathlib import Path
 from typing import Any
@@ -9,8 +12,11 @@ from omegaconf import OmegaConf
 from trainer.checkpoint.folder import Checkpoints, best_file, read_newest, read_summary
 from trainer.cli.arguments import Arguments, quoted
 from trainer.errors import ConfigError
+from trainer.experiment.inheritance import needed_for_inference
 from trainer.experiment.schema import CONF
 from trainer.experiment.stored import escaped, stored_config
+
+SAVED_RUN = "saved_run"
 
 
 def choose_base(arguments: Arguments) -> tuple[str, list[str]]:
@@ -29,13 +35,7 @@ def choose_base(arguments: Arguments) -> tuple[str, list[str]]:
             raise ConfigError(f"mode={arguments.value('mode')} does not read {key}; use data.test")
         path = best_file(Path(str(checkpoint)))
         saved = stored_config(read_summary(path), path, allowed)
-        # Neither the training data nor the training devices are needed.
-        needed = {"model": saved["model"], "task": saved["task"], "seed": saved["seed"]}
-        needed["data"] = saved["data"] | {"train": None, "val": None}
-        if arguments.value("mode") == "predict":  # It computes no metric, so none needs trust.
-            needed["task"].pop("metrics", None)
-        needed["trainer"] = {"precision": saved["trainer"]["precision"]}
-        return _register(needed, arguments), []
+        return _register(needed_for_inference(saved, arguments.value("mode")), arguments), []
     return "config", []
 
 
@@ -50,5 +50,5 @@ def _register(saved: dict[str, Any], arguments: Arguments) -> str:
         saved.pop("processes", None)
     if arguments.value("processes"):
         saved.pop("device_ids", None)
-    ConfigStore.instance().store("saved_run", base | escaped(saved))
-    return "saved_run"
+    ConfigStore.instance().store(SAVED_RUN, base | escaped(saved))
+    return SAVED_RUN

@@ -1,7 +1,7 @@
 """Which keys of a composed config the user has set, and which are only our defaults."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
@@ -9,14 +9,20 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from trainer import tree
+from trainer.cli.bases import SAVED_RUN
 from trainer.experiment.inheritance import GROUPS, Given, flatten
 from trainer.experiment.schema import CONF
 
 _DEFAULT_CHOICES = ("synthetic", "classification", "linear", "adagrad", None)
 
 
+def typed_overrides(hydra: Any) -> list[str]:
+    """Reading the list item by item would resolve the interpolations in them."""
+    return cast(list[str], OmegaConf.to_container(hydra.overrides.task, resolve=False))
+
+
 def what_was_given(hydra: Any, looks_in_files: bool) -> Given:
-    choices, typed = hydra.runtime.choices, list(hydra.overrides.task)
+    choices, typed = hydra.runtime.choices, typed_overrides(hydra)
     groups = {group for group in GROUPS if choices.get(group) not in _DEFAULT_CHOICES}
     keys = set(_keys_in_files(hydra.job.config_name, typed)) if looks_in_files else set()
     for override in OverridesParser.create().parse_overrides(typed):
@@ -32,7 +38,7 @@ def what_was_given(hydra: Any, looks_in_files: bool) -> Given:
 def _keys_in_files(primary: str, overrides: list[str]) -> Iterator[tree.Path]:
     loader: Any = GlobalHydra.instance().config_loader()
     for default in loader.compute_defaults_list(primary, overrides, RunMode.RUN).defaults:
-        if default.config_path.startswith("hydra/"):
+        if default.config_path.startswith("hydra/") or default.config_path == SAVED_RUN:
             continue
         file = loader.repository.load_config(default.config_path)
         if file.path != f"file://{CONF}" or default.config_path.startswith("experiment/"):

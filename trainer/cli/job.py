@@ -18,7 +18,7 @@ from omegaconf import DictConfig, OmegaConf
 from trainer.checkpoint.folder import Checkpoints
 from trainer.cli import local_gpus
 from trainer.cli.arguments import quoted
-from trainer.cli.given import what_was_given
+from trainer.cli.given import typed_overrides, what_was_given
 from trainer.cli.sweep import JobFile
 from trainer.errors import ConfigError, Interrupted, TrainerError
 from trainer.experiment.outcome import Outcome
@@ -40,7 +40,7 @@ def job(composed: DictConfig) -> float | None:
     folder = Path(hydra.runtime.output_dir)
     if hydra.mode != RunMode.MULTIRUN:
         try:
-            return _run_on_record(composed, JobFile(folder, hydra.overrides.task, None)).score
+            return _run_on_record(composed, JobFile(folder, typed_overrides(hydra), None)).score
         except Exception as error:
             raise Failure from error
         finally:
@@ -51,7 +51,7 @@ def job(composed: DictConfig) -> float | None:
     goal = getattr(hydra.sweeper.get("direction"), "name", None)  # Only Optuna's has one.
     try:
         return _run_on_record(
-            composed, JobFile(folder, hydra.overrides.task, sweep_folder), goal
+            composed, JobFile(folder, typed_overrides(hydra), sweep_folder), goal
         ).score
     except Exception as error:
         # Optuna would give up the whole sweep at an exception, so a failure is the worst score.
@@ -95,7 +95,7 @@ def _run(composed: DictConfig, folder: Path) -> Outcome:
         raise ConfigError(f"{missing[0]} is not set; add {missing[0]}=VALUE")
     plain: Any = OmegaConf.to_container(composed, resolve=True)
     hydra = HydraConfig.get()
-    may_inherit = plain.get("resume") == "auto" or plain.get("checkpoint") is not None
+    may_inherit = plain.get("resume") is not None or plain.get("checkpoint") is not None
     given = what_was_given(hydra, looks_in_files=may_inherit)
     try:
         return run(plain, folder, given, Path(hydra.runtime.cwd))

@@ -9,8 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
+from trainer import tree
+from trainer.checkpoint.folder import Checkpoints
+from trainer.experiment.inheritance import flatten
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.records import write_json
 from trainer.reporting.tables import show_table, write_records
@@ -23,7 +26,9 @@ class JobFile:
 
     def __init__(self, folder: Path, overrides: Sequence[str], sweep_folder: Path | None) -> None:
         self.path, self.in_sweep = folder / "job.json", sweep_folder is not None
-        self.before = _read(self.path) if self.path.is_file() else {}
+        self.holds_a_run = Checkpoints(folder).can_resume()
+        has_result = self.holds_a_run or (folder / "metrics.json").exists()
+        self.before = _read(self.path) if has_result and self.path.is_file() else {}
         self.overrides = dict(text.lstrip("+").partition("=")[::2] for text in overrides)
         self.table = self.before.get("table", "..")
         if sweep_folder is not None:
@@ -38,16 +43,23 @@ class JobFile:
         elif self.in_sweep:
             self._write(self.overrides, _this_sweep(), outcome, error)
         elif self.before:  # One job of a sweep has been resumed by itself.
-            changes = _read(self.path.with_name("run.json")).get("changes", ())
-            changed = {change["key"]: str(change["new"]) for change in changes}
-            self._write(changed, self.before.get("sweep"), outcome, error)
+            self._write(self._present_settings(), self.before.get("sweep"), outcome, error)
             _rewrite_table(self.path.parent / self.table)
+
+    def _present_settings(self) -> Record:
+        """Those that the sweep set or a resume has changed, as the folder's config now has them."""
+        config = OmegaConf.to_container(OmegaConf.load(self.path.with_name("config.yaml")))
+        values = {tree.dotted(*path): value for path, value in flatten(config)}
+        changes = _read(self.path.with_name("run.json")).get("changes", ())
+        keys = [*self.before["overrides"], *(change["key"] for change in changes)]
+        return {key: str(values[key]) for key in keys if key in values and key != "resume"}
 
     def _write(
         self, overrides: Record, sweep: str | None, outcome: Outcome | None, error: str | None
     ) -> None:
+        inherited = self.before.get("overrides", {}) if self.holds_a_run else {}
         record: Record = {
-            "overrides": self.before.get("overrides", {}) | overrides,
+            "overrides": inherited | overrides,
             "metrics": {},
             "rank_by": None,
             "error": error,

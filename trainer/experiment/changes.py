@@ -7,6 +7,7 @@ from typing import Any
 
 from trainer import tree
 from trainer.errors import ConfigError
+from trainer.experiment import components
 from trainer.experiment.inheritance import ABSENT, assign, flatten
 from trainer.experiment.schema import Config, parse
 from trainer.loop.progress import Progress
@@ -22,7 +23,11 @@ _FREE = (
     *("trainer.checkpoint_every", "trainer.compile", "logger", "callbacks"),
 )
 _FREE_GROUPS = ("logger.", "callbacks.", "task.metrics", "data.test.")
-_LIMITS = ("trainer.max_epochs", "trainer.max_steps", "trainer.patience")
+_LIMITS = {  # By the reason for stopping that each gives.
+    "max_epochs": "trainer.max_epochs",
+    "max_steps": "trainer.max_steps",
+    "early_stopping": "trainer.patience",
+}
 
 
 def all_changes(config: Config, resumed: Mapping[str, Any]) -> list[Change]:
@@ -33,6 +38,9 @@ def all_changes(config: Config, resumed: Mapping[str, Any]) -> list[Change]:
     stored = {key: value for key, value in resumed["config"].items() if hasattr(config, key)}
     old, new = _settings(parse(stored)), _settings(config)
     old |= {change["key"]: change["old"] for change in earlier if change["step"] == step}
+    if new.get("task.class_weights") == "balanced":  # Release 0.1.0 does not say if its were.
+        saved_weights = old.get("task.class_weights")
+        new["task.class_weights"] = resumed.get("balanced_weights", saved_weights) or "balanced"
     latest = [
         {"step": step, "key": key, "old": old.get(key), "new": new.get(key)}
         for key in old | new
@@ -41,41 +49,68 @@ def all_changes(config: Config, resumed: Mapping[str, Any]) -> list[Change]:
     return [change for change in earlier if change["step"] < step] + latest
 
 
-def with_true_record(
+def undo_untrue_changes(
     config: Config, resumed: Mapping[str, Any], folder: Path, in_sweep: bool
-) -> Config:
-    """No result may go on record under settings that did not make it."""
+) -> dict[str, Any] | None:
+    """No result may go on record under settings that did not make it.
+
+    Returns the config with the old settings back, or None if it can stay as it is.
+    """
     progress = Progress.of(resumed)
     latest = [each for each in all_changes(config, resumed) if each["step"] == progress.step]
-    shaping = [each for each in latest if not _is_free(each["key"]) and each["key"] not in _LIMITS]
-    limits = [each for each in latest if each["key"] in _LIMITS]
-    untrue = shaping + limits if _is_past_a_limit(progress, config) else shaping
+    limits_shape = progress.has_passed_a_limit(config.trainer) or _schedules_by_length(config)
+    untrue = [
+        change
+        for change in latest
+        if (limits_shape if change["key"] in _LIMITS.values() else not _is_free(change["key"]))
+    ]
     if untrue and in_sweep:
         raise ConfigError(
             f"{folder} holds a run with {_describe(untrue)}. A sweep does not go on with other "
             "settings; give it another hydra.sweep.dir"
         )
-    if not untrue or not progress.limit_reached(config.trainer):
-        return config
+    reason = progress.limit_reached(config.trainer)
+    if not untrue or reason is None:
+        return _without_another_start(config, untrue)
     log.warning(
         f"The run ended at step {progress.step:,} with {_describe(untrue)}, and has no step left "
         "to take, so it keeps those settings and their result. To train on, raise "
-        "trainer.max_epochs, trainer.max_steps or trainer.patience; for a new run, choose another "
-        "hydra.run.dir and leave out resume."
+        f"{_LIMITS[reason]}; for a new run, choose another hydra.run.dir and set resume=null."
     )
+    restored = _undone(config, untrue)
+    if not progress.limit_reached(parse(restored).trainer):  # It was stopped short of its limits.
+        restored["trainer"]["max_steps"] = progress.step
+    return restored
+
+
+def _without_another_start(config: Config, changes: list[Change]) -> dict[str, Any] | None:
+    starts = [change for change in changes if change["key"] == "checkpoint"]
+    if not starts:
+        return None
+    log.warning(
+        f"checkpoint={config.checkpoint} is ignored, since the run is resumed. To start from it, "
+        "choose another hydra.run.dir."
+    )
+    return _undone(config, starts)
+
+
+def _undone(config: Config, changes: list[Change]) -> dict[str, Any]:
     plain = config.to_plain()
-    for change in sorted(untrue, key=lambda change: change["old"] is not None):
-        value = ABSENT if change["old"] is None else change["old"]
-        assign(plain, tuple(change["key"].split(".")), value)
-    config = parse({key: value for key, value in plain.items() if value != {}})
-    if not progress.limit_reached(config.trainer):  # It was stopped short of its old limit.
-        config.trainer.max_steps = progress.step
-    return config
+    added = [change for change in changes if change["old"] is None]
+    for change in added:
+        assign(plain, tuple(change["key"].split(".")), ABSENT)
+    for change in (change for change in changes if change not in added):
+        assign(plain, tuple(change["key"].split(".")), change["old"])
+    return {key: value for key, value in plain.items() if value != {}}
 
 
-def _is_past_a_limit(progress: Progress, config: Config) -> bool:
-    steps, epochs = config.trainer.max_steps, config.trainer.epochs
-    return progress.step > (steps or progress.step) or progress.epoch > (epochs or progress.epoch)
+def _schedules_by_length(config: Config) -> bool:
+    """Whether the limits set the learning rate of every step, as under a cosine schedule."""
+    if config.scheduler is None or config.scheduler.get("total_steps") is not None:
+        return False
+    return "total_steps" in components.parameters_of(
+        components.locate(config.scheduler, "scheduler")
+    )
 
 
 def _settings(config: Config) -> dict[str, Any]:
@@ -85,8 +120,7 @@ def _settings(config: Config) -> dict[str, Any]:
 def _are_same(key: str, old: Any, new: Any) -> bool:
     if key == "checkpoint" and old and new:
         return Path(old).absolute() == Path(new).absolute()
-    is_worked_out = key == "task.class_weights" and new == "balanced" and old is not None
-    return old == new or is_worked_out
+    return old == new
 
 
 def _is_free(key: str) -> bool:

@@ -43,15 +43,38 @@ def for_resume(composed: Plain, saved: Plain, given: Given) -> Plain:
     saved = dict(saved)
     if given.has("device_ids") or given.has("strategy"):
         saved.pop("processes", None)
-    if composed.get("processes"):
+    if given.has("processes") and composed.get("processes"):
         saved.pop("device_ids", None)
     return _merge(composed, saved | {"resume": composed["resume"]}, given)
+
+
+def for_inference(composed: Plain, saved: Plain, given: Given) -> Plain:
+    needed = needed_for_inference(saved, composed["mode"])
+    needed["trainer"] = composed.get("trainer", {}) | needed["trainer"]
+    return _merge(composed, composed | needed, given)
+
+
+def needed_for_inference(saved: Plain, mode: str) -> Plain:
+    """Neither the training data nor the training devices are."""
+    task = dict(saved["task"])
+    if mode == "predict":  # It computes no metric, so none needs trust.
+        task.pop("metrics", None)
+    return {
+        "model": saved["model"],
+        "task": task,
+        "seed": saved["seed"],
+        "data": saved["data"] | {"train": None, "val": None},
+        "trainer": {"precision": saved["trainer"]["precision"]},
+    }
 
 
 def for_warm_start(composed: Plain, saved: Plain, given: Given) -> Plain:
     """Only what gives the weights their meaning: the reader, the model and the task."""
     base = composed | {"model": saved["model"]}
-    task = {key: value for key, value in saved["task"].items() if key != "metrics"}
+    left_out = (
+        ("metrics", "target_mean", "target_scale") if composed["data"]["refit"] else ("metrics",)
+    )
+    task = {key: value for key, value in saved["task"].items() if key not in left_out}
     if task["_target_"] in (*shipped_targets(), composed["task"]["_target_"]):
         base["task"] = task
     if not saved["data"]["_target_"].endswith(".TorchData"):
@@ -73,15 +96,19 @@ def _merge(composed: Plain, base: Plain, given: Given) -> Plain:
     for path in sorted(given.keys, key=len):
         assign(merged, path, _look_up(composed, path))
 
-    taken = [
-        f"{tree.dotted(*path)}={value}"
-        for path, value in flatten(merged)
-        if _look_up(composed, path) not in (value, ABSENT if value is None else value)
-    ]
+    _tell_what_was_taken(composed, merged)
+    return merged
+
+
+def _tell_what_was_taken(composed: Plain, merged: Plain) -> None:
+    taken = []
+    for path, value in flatten(merged):
+        own = _look_up(composed, path)
+        if value != (None if own is ABSENT else own):
+            taken.append(f"{tree.dotted(*path)}={value}")
     if taken:
         more = f", and {len(taken) - _SHOWN} more" if len(taken) > _SHOWN else ""
         log.info(f"Taken from the checkpoint: {' '.join(taken[:_SHOWN])}{more}")
-    return merged
 
 
 def _target(node: Any) -> Any:

@@ -41,7 +41,7 @@ def write_provenance(folder: Path, config: Config, facts: Mapping[str, Any]) -> 
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[name] = importlib.metadata.version(name)
     with replacing(folder / "config.yaml") as partial:
-        OmegaConf.save(escaped(config.to_plain()), partial)
+        OmegaConf.save(escaped(config.to_record()), partial)
     known = {"arguments": sys.argv[1:], "simulated": config.simulate, "versions": versions}
     write_json(folder / "run.json", {**known, **facts})
 

@@ -15,9 +15,10 @@ from trainer.experiment.modes import run_here
 from trainer.experiment.modes.inspection import inspect_checkpoint
 from trainer.experiment.modes.job import from_rank_0
 from trainer.experiment.notices import show_notices
+from trainer.experiment.origin import find_origin
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.schema import Config, parse
-from trainer.experiment.settling import find_origin, settle
+from trainer.experiment.settling import settle
 from trainer.parallel import slurm
 from trainer.parallel.launcher import in_job
 

@@ -105,6 +105,10 @@ class Config:
     def is_distributed(self) -> bool:
         return strategy_named(self.strategy).is_distributed
 
+    def to_record(self) -> dict[str, Any]:
+        """As the run keeps it. Without the path that it was resumed from, it can be run again."""
+        return self.to_plain() | {"resume": "auto" if self.resume == "auto" else None}
+
     def to_plain(self) -> dict[str, Any]:
         """The form that `parse` reads."""
         plain = dataclasses.asdict(self)

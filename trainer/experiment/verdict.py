@@ -13,26 +13,47 @@ from trainer.tasks import Classification, Multilabel, Regression, Task
 log = logging.getLogger("trainer")
 _MARGIN = 0.99  # A loss within a hundredth of the constant's is no better.
 _FEW_STEPS = 50
+_MOST_CLASSES = 1 << 25
+_KINDS = {Classification: "classes", Multilabel: "sets", Regression: "values"}
 _PART_NAMES = {"val": "validation", "test": "test", "train": "training"}
 
 
 def loss_to_beat(task: Task, train: Any, scored: Any) -> float | None:
     """That of the best constant for the training targets, if the task and the data allow."""
-    fitted, targets = _targets(train), _targets(scored)
+    kind = _KINDS.get(type(task))
+    fitted, targets = _targets(train, kind), _targets(scored, kind)
     if fitted is None or targets is None:
         return None
-    if type(task) is Regression:
+    if isinstance(task, Regression):
         errors = (targets - fitted.mean(axis=0, dtype=np.float64)) / task.target_scale
         return _MARGIN * float(np.square(errors).sum() / len(targets))
-    if type(task) not in (Classification, Multilabel):
+    if kind == "classes" and fitted.min() == fitted.max():  # A constant is then unbeatable.
         return None
-    weights: Any = 1 if task.class_weights is None else task.class_weights.cpu().numpy()  # type: ignore[operator]
-    is_multilabel = type(task) is Multilabel
-    return _MARGIN * (_of_label_sets if is_multilabel else _of_classes)(fitted, targets, weights)
+    given: Any = task.class_weights
+    weights = 1 if given is None else given.cpu().numpy()
+    count = fitted.shape[1] if kind == "sets" else max(fitted.max(), targets.max()) + 1
+    if given is not None and len(given) != count:
+        return None
+    return _MARGIN * (_of_label_sets if kind == "sets" else _of_classes)(fitted, targets, weights)
 
 
-def _targets(dataset: Any) -> Any:
-    return dataset.targets if isinstance(dataset, SparseDataset) else known_classes(dataset)
+def _targets(dataset: Any, kind: str | None) -> Any:
+    """None unless they are at hand, and in the form that our readers give."""
+    if isinstance(dataset, SparseDataset):
+        targets = dataset.targets
+    else:
+        is_plain = kind == "classes" and getattr(dataset, "target_transform", None) is None
+        targets = known_classes(dataset) if is_plain else None
+    if kind is None or targets is None:
+        return None
+    if kind == "sets":
+        return targets if targets.ndim == 2 else None
+    if not isinstance(targets, np.ndarray):
+        return None
+    if kind == "values":
+        return targets
+    are_class_numbers = targets.ndim == 1 and (targets == targets.clip(0, _MOST_CLASSES) // 1).all()
+    return targets.astype(int) if are_class_numbers else None
 
 
 def _of_classes(fitted: np.ndarray, targets: np.ndarray, weights: Any) -> float:

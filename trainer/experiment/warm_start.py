@@ -2,12 +2,16 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trainer import tree
 from trainer.experiment import components
+from trainer.experiment.origin import Origin
 from trainer.experiment.schema import Config
-from trainer.experiment.settling import Origin
+from trainer.experiment.stored import stored_config
 from trainer.readers import Reader
 
 log = logging.getLogger("trainer")
@@ -15,29 +19,45 @@ log = logging.getLogger("trainer")
 
 def encoding_to_keep(config: Config, origin: Origin | None) -> Mapping[str, Any] | None:
     """The reader's state to go by, or None if it is to be fitted."""
-    if origin is None or config.checkpoint is None or config.data.refit:
+    if origin is None or config.checkpoint is None:
+        return None
+    if config.data.refit and config.mode == "train":
         return None
     kind, state = components.locate(config.data.reader, "data"), origin.summary.get("reader")
     if not (state and isinstance(kind, type) and issubclass(kind, Reader)):
         return None
-    if state.get("format") != kind.format:
-        return None
-    if not origin.is_resumed:
-        keep_fitted_options(config, origin.summary, "To fit them again, set data.refit=true.")
-    return state
+    return state if state.get("format") == kind.format else None
 
 
-def keep_fitted_options(config: Config, saved: Mapping[str, Any], advice: str = "") -> None:
-    """The saved state overrides these, so the config must not claim otherwise."""
-    own, before = config.data.reader, saved.get("config", {}).get("data", {})
-    for key in getattr(components.locate(own, "data"), "fitted_options", ()):
-        if before and (own.get(key) or None) != (before.get(key) or None) and key in own:
+def keep_fitted_options(config: Config, origin: Origin) -> None:
+    """A state that is kept overrides these, so the config must not claim otherwise."""
+    if (state := encoding_to_keep(config, origin)) is None:
+        return
+    own, saved = config.data.reader, origin.summary["config"]["data"]
+    advice = " To fit them again, set data.refit=true." if config.mode == "train" else ""
+    keys = list(getattr(components.locate(own, "data"), "fitted_options", ()))
+    if _only_reorders(own.get("classes"), state["classes"]):
+        keys.append("classes")
+    for key in keys:
+        if key in own and (own[key] or None) != (saved.get(key) or None):
             log.warning(
-                f"data.{key}={own[key]} is ignored, since the weights were trained on features "
-                f"that were made another way. {advice}".strip()
+                f"data.{key}={own.pop(key)} is ignored, since the weights were trained "
+                f"without it.{advice}"
             )
-            del own[key]
-            own |= {key: before[key]} if key in before else {}
+            if key in saved:
+                own[key] = _as_data(saved[key], key)
+
+
+def _only_reorders(stated: Any, saved: Any) -> bool:
+    if not isinstance(stated, list) or saved is None:
+        return False
+    new, old = ([str(each) for each in names] for names in (stated, np.asarray(saved).tolist()))
+    return new != old and sorted(new) == sorted(old)
+
+
+def _as_data(value: Any, key: str) -> Any:
+    """It comes from the checkpoint, so it may name no code."""
+    return stored_config({"config": {"data": {key: value}}}, Path())["data"][key]
 
 
 def warn_if_meaning_changed(state: Mapping[str, Any], origin: Origin | None) -> None:

@@ -91,7 +91,7 @@ class Progress:
         return (value, row["step"]) if value < math.inf else (math.inf, -row["step"])
 
     def since_improvement(self) -> int:
-        values = [each.value for each in self.scores if each.is_regular and each.value < math.inf]
+        values = self._regular_values()
         return len(values) - 1 - values.index(min(values)) if values else 0
 
     def limit_reached(self, settings: Settings) -> str | None:
@@ -107,6 +107,22 @@ class Progress:
         ):
             return "early_stopping"
         return None
+
+    def has_passed_a_limit(self, settings: Settings) -> bool:
+        """Whether these limits would have stopped it before now."""
+        if settings.max_steps and self.step > settings.max_steps:
+            return True
+        if settings.epochs and self.epoch > settings.epochs:
+            return True
+        best, waited = math.inf, 0
+        for value in self._regular_values()[:-1]:
+            best, waited = (value, 0) if value < best else (best, waited + 1)
+            if waited == settings.patience:
+                return True
+        return False
+
+    def _regular_values(self) -> list[float]:
+        return [each.value for each in self.scores if each.is_regular and each.value < math.inf]
 
     def state_dict(self) -> dict[str, Any]:
         earlier_history, history = self._old_history.split(self.history)

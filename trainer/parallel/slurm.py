@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 
 import torch
+import torch.distributed as dist
 
 _FIRST_PORT, _PORTS = 15000, 15000  # Below those that Linux hands out by itself.
 
@@ -16,7 +17,7 @@ def task_count() -> int:
 
 def adopt_ranks() -> None:
     """Set what torchrun would, unless it or the user has."""
-    if task_count() > 1 and "RANK" not in os.environ:
+    if task_count() > 1 and "RANK" not in os.environ and not dist.is_initialized():
         for name, value in launcher_variables(os.environ, torch.cuda.device_count()).items():
             os.environ.setdefault(name, value)
 
@@ -28,9 +29,17 @@ def launcher_variables(slurm: Mapping[str, str], visible_gpus: int) -> dict[str,
         "RANK": slurm["SLURM_PROCID"],
         "WORLD_SIZE": slurm["SLURM_STEP_NUM_TASKS"],
         "LOCAL_RANK": "0" if has_its_own_gpu else slurm["SLURM_LOCALID"],
+        "LOCAL_WORLD_SIZE": "1" if has_its_own_gpu else _tasks_on_this_node(slurm),
         "MASTER_ADDR": first_host(slurm["SLURM_STEP_NODELIST"]),
         "MASTER_PORT": str(_FIRST_PORT + step % _PORTS),
     }
+
+
+def _tasks_on_this_node(slurm: Mapping[str, str]) -> str:
+    """From a list such as "2(x3),1": three nodes with two tasks, and one with one."""
+    groups = re.findall(r"([0-9]+)(?:\(x([0-9]+)\))?", slurm["SLURM_STEP_TASKS_PER_NODE"])
+    by_node = [tasks for tasks, nodes in groups for _ in range(int(nodes or 1))]
+    return by_node[int(slurm["SLURM_NODEID"])]
 
 
 def first_host(hosts: str) -> str:

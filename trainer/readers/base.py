@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 
 from trainer.errors import CheckpointError, ConfigError, DataError, suggest
@@ -14,7 +15,7 @@ from trainer.readers.classes import fit_classes, stated_classes
 from trainer.readers.columns import drop_columns, hash_columns, report_dropped
 from trainer.readers.files import Source, find_files
 from trainer.readers.holdout import Rows, Split, split_rows
-from trainer.readers.labels import TASKS, Labels, class_numbers, encode_labels
+from trainer.readers.labels import TASKS, Labels, as_numbers, class_numbers, encode_labels
 from trainer.readers.weighting import Weighting, warn_if_unscaled
 from trainer.sparse import SparseDataset, SparseRows
 from trainer.sparse.dataset import MAX_WIDTH
@@ -22,6 +23,7 @@ from trainer.sparse.dataset import MAX_WIDTH
 log = logging.getLogger("trainer")
 STATE_VERSION = 2
 NEWEST_RULES = 2
+_BINARY_CODINGS = ([0, 1], [-1, 1], [1, 2])
 Parts = tuple[SparseDataset, SparseDataset | None]  # For training, and for validation.
 
 
@@ -83,8 +85,7 @@ class Reader(abc.ABC):
     def fit_like(self, state: Mapping[str, Any], source: Source, split: Split) -> Parts:
         """As `fit`, but with the encoding and classes of a model that is to be trained further."""
         self.load_state_dict({**state, "labels": self.labels})
-        rows, labels = self._read(find_files(source), labelled=True)
-        assert labels is not None
+        rows, labels = self._read_further(find_files(source))
         if state["labels"] != self.labels or self._has_other_classes(labels):
             self.classes = self._stated_classes or fit_classes(labels, self.labels)
             log.warning(
@@ -95,8 +96,18 @@ class Reader(abc.ABC):
 
     def _has_other_classes(self, labels: Labels) -> bool:
         if self._stated_classes is not None:
-            return self._stated_classes != self.classes
-        return self.classes is not None and bool((class_numbers(labels, self.classes) < 0).all())
+            return set(self._stated_classes) != set(self.classes or ())
+        if self.classes is None:
+            return False
+        is_new = class_numbers(labels, self.classes) < 0
+        found = np.unique(as_numbers(labels)).tolist() if is_new.any() else None
+        is_another_coding = self.classes in _BINARY_CODINGS and found in _BINARY_CODINGS
+        return bool(is_new.all()) or is_another_coding
+
+    def _read_further(self, files: list[Path]) -> tuple[SparseRows, Labels]:
+        rows, labels = self._read(files, labelled=True)
+        assert labels is not None
+        return rows, labels
 
     def read(self, source: Source, *, labelled: bool = True) -> SparseDataset:
         """Read a later file as the training one was. With `labelled=False`, ignore any labels."""

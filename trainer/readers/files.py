@@ -49,7 +49,9 @@ def find_files(source: Source) -> list[Path]:
             log.warning(f"{path} is named {count} times, so its rows are repeated")
     for path in files:
         if path.is_dir():
-            raise DataError(f"{path} is a folder; name a file, or its parts as in '{path}/part-*'")
+            raise DataError(
+                f"{path} is a folder; name a file, or its parts as in '{path}/**/*.parquet'"
+            )
         if not path.is_file():
             raise DataError(f"{path} is not a regular file; save the data to a file first")
     return files

@@ -9,7 +9,7 @@ import warnings
 
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _NUMBER = r"[+-]?[0-9]+(?:\.[0-9]*)?"
-_ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|{_NUMBER})(?:L?\))?[\s,]*+", re.DOTALL)
+_ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|{_NUMBER})\)?(?:[\s,]++|\Z)", re.DOTALL)
 _WRAPPED = re.compile(r"\[(.*)\]|\{(.*)\}|(?:c|set|list|character)?\((.*)\)", re.DOTALL)
 
 

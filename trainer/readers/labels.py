@@ -130,7 +130,7 @@ def encode_labels(labels: Labels, kind: str, classes: list[Any] | None) -> Targe
         raise labels.fault(
             unseen.argmax(),
             f"{problem}; spell every label as that file does, and drop rows of other classes, or "
-            "train a new model with all of them in data.classes",
+            "train a new model, with all of them in data.classes or with data.refit=true",
         )
     if kind == "classes":
         return Targets(numbers)

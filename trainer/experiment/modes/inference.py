@@ -8,7 +8,6 @@ from trainer.experiment.modes.job import Job
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.predictions import prediction_rows
 from trainer.experiment.trained import restore
-from trainer.experiment.warm_start import keep_fitted_options
 from trainer.loop import Trainer
 from trainer.reporting.tables import write_csv
 from trainer.tasks import Task
@@ -46,10 +45,8 @@ def predict(job: Job) -> Outcome:
 
 
 def _restore(job: Job) -> tuple[Trainer, Datasets]:
-    content = job.read_checkpoint("reader")
-    keep_fitted_options(job.config, content)
     data = Datasets(job.config)
-    model, task = restore(job.config, content, data.reader)
+    model, task = restore(job.config, job.read_checkpoint("reader"), data.reader)
     return job.make_trainer(model, task), data
 
 

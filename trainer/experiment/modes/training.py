@@ -14,9 +14,9 @@ from trainer.experiment.changes import Change, all_changes
 from trainer.experiment.data import Datasets, fitted_task, summary
 from trainer.experiment.models import build_model, wanted_sizes
 from trainer.experiment.modes.job import Job, from_rank_0
+from trainer.experiment.origin import Origin, find_origin
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.room import require_room
-from trainer.experiment.settling import Origin, find_origin
 from trainer.loop.state.parts import Weights
 
 log = logging.getLogger("trainer")
@@ -34,9 +34,11 @@ def train(job: Job) -> Outcome:
     if encoding is None:
         warm_start.warn_if_meaning_changed(reader_state, origin)
 
+    is_balanced = config.task.get("class_weights") == "balanced"
     config.task = fitted_task(config.task, datasets["train"], data.reader.labels)
     sizes = wanted_sizes(config.model, data.size)
     changes = all_changes(config, origin.summary) if origin and is_resumed else []
+    balanced_before = origin.summary.get("balanced_weights") if origin and is_resumed else None
     trainer = job.make_trainer(
         _starting_model(job, sizes, is_resumed),
         components.build(config.task, "task"),
@@ -46,10 +48,11 @@ def train(job: Job) -> Outcome:
         callbacks=[_Provenance(job, datasets, changes), *callbacks],
         folder=job.folder,
         extra={
-            "config": config.to_plain(),
+            "config": config.to_record(),
             "reader": reader_state,
             "sizes": sizes,
             "changes": changes,
+            "balanced_weights": config.task["class_weights"] if is_balanced else balanced_before,
         },
     )
     loaders = {

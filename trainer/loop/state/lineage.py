@@ -26,6 +26,8 @@ def find_best(resumed: Content, source: Checkpoints | None) -> Best | None:
     if source and usual and usual["step"] == progress.best_step and is_past(usual, progress):
         return Best(usual, source.best)
     if resumed["step"] == progress.best_step:
+        if source and usual is None:
+            log.warning(f"{source.best} is missing or damaged, and is made again with no loss.")
         return Best(resumed, None)
 
     best = Best(resumed, None) if progress.is_evaluated else None
@@ -61,9 +63,9 @@ def set_future_aside(
     progress = Progress.of(resumed)
     suspects = [files.last, files.previous] if is_rewound else []
     if best is None or best.file != files.best:
-        suspects.append(files.best)
+        suspects = [files.best, files.previous, *suspects]
     steps = {}
-    for file in suspects:
+    for file in dict.fromkeys(suspects):
         content = read_if_whole(file)
         if content and not is_past(content, progress):
             steps[file] = content.get("step", 0)

@@ -120,5 +120,6 @@ class Fingerprints:
             change = "its values or rows differ" if before == now else f"{before} is now {now}"
             raise CheckpointError(
                 f"the {name} data has changed since the checkpoint ({change}). Resume with the "
-                "same data, or start a new run from these weights with checkpoint=."
+                "same data, seed and split, or start from these weights in another folder, with "
+                "checkpoint=."
             )

@@ -8,6 +8,7 @@ from typing import Any, Protocol
 _AT_TOP_LEVEL = ("model", "task", "progress", "loader", "random", "fingerprints", "scaler")
 _SPREAD = {"optimization": ("step", "optimizer", "scheduler", "initial_options")}
 _LATER = "__parts__"
+OWN_KEYS = (*_AT_TOP_LEVEL, *_SPREAD["optimization"], "metrics", _LATER)
 
 
 class Stateful(Protocol):

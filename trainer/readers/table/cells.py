@@ -3,7 +3,7 @@
 import dataclasses
 import itertools
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +32,9 @@ class Part:
         for at, name in enumerate(self.header):
             self._positions.setdefault(loose(name), []).append(at)
 
+    def has(self, name: str) -> bool:
+        return loose(name) in self._positions
+
     def position(self, name: str) -> int:
         """Where the name is, spelled exactly or else without regard to case and spacing."""
         similar = self._positions.get(loose(name), [])
@@ -48,7 +51,8 @@ class Part:
 class Table:
     """The rows of one or more files. A column is found by its name in each."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], optional: Collection[str] = ()) -> None:
+        self.optional = optional  # Columns that read as empty where a file lacks them.
         self.parts, self.name = parts, describe([Path(part.path) for part in parts])
         self._first_rows = np.cumsum([0, *(len(part.places) for part in parts)])
         if not len(self):
@@ -58,8 +62,12 @@ class Table:
         return int(self._first_rows[-1])
 
     def column(self, name: str) -> list[str]:
-        columns = (part.cells[:, part.position(name)].tolist() for part in self.parts)
-        return [cell.strip() for column in columns for cell in column]
+        return [cell.strip() for part in self.parts for cell in self._cells(part, name)]
+
+    def _cells(self, part: Part, name: str) -> list[str]:
+        if name in self.optional and not part.has(name):
+            return [""] * len(part.places)
+        return part.cells[:, part.position(name)].tolist()
 
     def locate(self, row: int) -> str:
         number = row_of(self._first_rows, row)

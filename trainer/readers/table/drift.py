@@ -1,6 +1,7 @@
 """How later rows differ from those that the encoding was fitted on."""
 
 import logging
+from typing import Any
 
 log = logging.getLogger("trainer")
 
@@ -31,21 +32,33 @@ class Drift:
         if abs(median) > _LARGE_SHIFT:
             self._shifts[column] = median
 
-    def report(self, name: str, may_warn: bool) -> None:
-        warn = log.warning if may_warn else log.info
+    def keep_only_news(self, told: set[tuple[str, str]]) -> None:
+        """Drop the findings that are in `told`, and add the others to it."""
+        kinds: dict[str, Any] = {
+            "unseen": self._unseen,
+            "empty": self._empty,
+            "shift": self._shifts,
+        }
+        for kind, findings in kinds.items():
+            for column in [column for column, amount in findings.items() if amount]:
+                if (kind, column) in told:
+                    del findings[column]
+                told.add((kind, column))
+
+    def report(self, name: str) -> None:
         if unseen := {column: rows for column, rows in self._unseen.items() if rows}:
             is_large = max(unseen.values()) >= _LARGE_SHARE * self.rows
-            (warn if is_large else log.info)(
+            (log.warning if is_large else log.info)(
                 f"{name}: rows that hold nothing that was seen in training, by column: "
                 f"{self._shares(unseen)}. The model has learned nothing about such values"
             )
         if self._empty:
-            warn(
+            log.warning(
                 f"{name}: more rows are empty than in training, by column: "
                 f"{self._shares(self._empty)}. Check how the data was exported"
             )
         for column, median in list(self._shifts.items())[:_COLUMNS_SHOWN]:
-            warn(
+            log.warning(
                 f"{name}: the median of {column!r} lies {abs(median):,.1f} standard deviations "
                 "from the training mean. Check its unit"
             )

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ def has_named_columns(rows: Any) -> bool:
     """Whether it is a frame of pandas, polars or Arrow, a list of dicts, or a dict."""
     if isinstance(rows, list | tuple):
         return all(isinstance(row, Mapping) for row in rows)
+    if hasattr(rows, "to_dict") and getattr(rows, "ndim", None) == 1:  # One row of a pandas frame.
+        return True
     is_a_dict = isinstance(rows, Mapping) and not hasattr(rows, "tocsr")  # SciPy's DOK is one too.
     return is_a_dict or hasattr(rows, "columns") or hasattr(rows, "column_names")
 
@@ -39,8 +42,8 @@ def read_frame(rows: Any, needed: Sequence[str], decimal: str) -> Part:
 
 
 def _columns(rows: Any) -> list[tuple[str, Any]]:
-    if isinstance(rows, Mapping):
-        are_columns = all(np.ndim(value) > 0 for value in rows.values())
+    if isinstance(rows, Mapping) or getattr(rows, "ndim", None) == 1:
+        are_columns = all(np.ndim(value) > 0 for _, value in rows.items())
         return [(str(name), value if are_columns else [value]) for name, value in rows.items()]
     if isinstance(rows, list | tuple):
         names = dict.fromkeys(name for row in rows for name in row)
@@ -57,10 +60,17 @@ def _columns(rows: Any) -> list[tuple[str, Any]]:
 
 
 def _values(column: Any) -> Any:
-    for method in ("to_pylist", "to_list", "tolist"):
-        if hasattr(column, method):
-            return getattr(column, method)()
-    return column
+    methods = [name for name in ("to_pylist", "to_list", "tolist") if hasattr(column, name)]
+    values = getattr(column, methods[0])() if methods else column
+    dtype = getattr(column, "dtype", getattr(column, "type", None))
+    if str(dtype).lower() in ("float32", "float", "float[pyarrow]"):  # Or 0.1 would gain digits.
+        return [np.float32(each) if isinstance(each, float) else each for each in values]
+    return values
+
+
+def with_mark(number: str, decimal: str) -> str:
+    """A typed number, as the files of a table with this decimal mark hold it."""
+    return number if decimal == "." else number.removesuffix(".0").replace(".", decimal)
 
 
 def cell_text(value: Any, decimal: str = ".") -> str:
@@ -68,8 +78,8 @@ def cell_text(value: Any, decimal: str = ".") -> str:
         return value
     if value is None or type(value).__name__ in ("NAType", "NaTType"):  # pandas' own two.
         return ""
-    if isinstance(value, float | np.floating):
-        return "" if math.isnan(value) else str(value).replace(".", decimal)
+    if isinstance(value, float | np.floating | Decimal):
+        return "" if math.isnan(value) else with_mark(str(value), decimal)
     if isinstance(value, list | tuple | np.ndarray):
         return json.dumps([cell_text(item) for item in value], ensure_ascii=False)
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

@@ -5,6 +5,7 @@ import logging
 import re
 import shlex
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -58,7 +59,9 @@ class Column:
     def _role_by_cells(self, rules: int) -> str:
         counts = {c: n for c, n in self.counts.items() if c.casefold() not in MISSING}
         if rules > 1 and self._are_numbers(self.filled, or_infinite=True):
-            return "numeric"
+            # One number and blanks are a flag. As a number, every row would take the mean.
+            is_a_flag = len(self.filled) == 1 < len(self.counts)
+            return "categorical" if is_a_flag else "numeric"
         if not counts:
             return "ignore"
         if self._are_numbers(counts):
@@ -159,3 +162,15 @@ def warn_of_script(table: Table, name: str, rules: int, has_characters: bool) ->
             f"{table.name}: the words in {name!r} are cut at their vowel signs. For a new model, "
             "set data.rules=2"
         )
+
+
+def warn_of_partitions(table: Table) -> None:
+    """Spark and DuckDB keep a partitioning column only in the names of folders, as city=Oslo."""
+    folders = {name for part in table.parts for name in Path(part.path).parent.parts if "=" in name}
+    keys = collections.Counter(name.partition("=")[0] for name in folders)
+    for key in sorted(key for key, count in keys.items() if count > 1):
+        if not table.parts[0].has(key):
+            log.warning(
+                f"{table.name}: {key!r} is only in the names of the folders, and is not read. To "
+                "use it, write the table without partitioning by it"
+            )

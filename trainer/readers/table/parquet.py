@@ -7,13 +7,13 @@ import numpy as np
 
 from trainer.errors import DataError
 from trainer.readers.table.cells import Part, connect, pack
-from trainer.readers.table.frames import cell_text
+from trainer.readers.table.frames import cell_text, with_mark
 
 MAX_CELLS = 1 << 29
 _FILE = "FROM read_parquet($path, hive_partitioning = false)"
 
 
-def read_parquet(path: Path, list_separator: str | None) -> Part:
+def read_parquet(path: Path, list_separator: str | None, decimal: str) -> Part:
     """Every cell as the text that a CSV file would hold. A list is joined, or else is JSON."""
     import duckdb
 
@@ -45,6 +45,9 @@ def read_parquet(path: Path, list_separator: str | None) -> Part:
             raise DataError(
                 f"{path} cannot be read as Parquet ({reason}); write it again"
             ) from None
+    for at, (_, kind, *_) in enumerate(schema):
+        if decimal != "." and kind.startswith(("FLOAT", "DOUBLE", "DECIMAL")) and not are_lists[at]:
+            rows[:, at] = [with_mark(cell, decimal) for cell in rows[:, at]]
     return Part(path, [name for name, *_ in schema], rows, np.arange(1, count + 1), "row")
 
 

@@ -15,12 +15,12 @@ from trainer.notices import Notices
 from trainer.readers import options
 from trainer.readers.base import Reader, SplitOnce
 from trainer.readers.labels import Labels
-from trainer.readers.table.cells import Table
+from trainer.readers.table.cells import Table, loose
 from trainer.readers.table.delimited import Dialect, read_delimited
 from trainer.readers.table.drift import Drift
 from trainer.readers.table.encoders import Numeric, Terms
 from trainer.readers.table.frames import has_named_columns, read_frame
-from trainer.readers.table.inference import warn_of_script
+from trainer.readers.table.inference import warn_of_partitions, warn_of_script
 from trainer.readers.table.parquet import read_parquet
 from trainer.readers.table.roles import Roles
 from trainer.sparse import SparseDataset, SparseRows
@@ -92,7 +92,9 @@ class TableReader(Reader):
         self._numbers: list[Numeric] = []
         self._terms: list[Terms] = []
         self._training_separator: str | None = None
+        self._optional: list[str] = []  # Columns that further training has gone without.
         self._notices = Notices()
+        self._drifted: set[tuple[str, str]] = set()
 
     def encode(self, matrix: Any) -> SparseDataset:
         """Raw rows by column name: a frame of pandas, polars or Arrow, or a list of dicts."""
@@ -102,13 +104,16 @@ class TableReader(Reader):
         part = read_frame(matrix, self._used_columns(), self._decimal)
         if not len(part.places):
             return super()._dataset(SparseRows.from_scipy(np.empty((0, self.width))), None)
-        table = Table([part])
-        return self._dataset(self._later_features(table, len(table) >= _FEWEST_TO_JUDGE), None)
+        table = Table([part], self._optional)
+        return self._dataset(
+            self._later_features(table, is_a_sample=len(table) < _FEWEST_TO_JUDGE), None
+        )
 
     def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
-        self._training_separator = None
+        self._training_separator, self._optional = None, []
         table = self._open(files, self._roles.listed, labelled=True)
         self._training_separator = table.parts[0].separator
+        warn_of_partitions(table)
         labels = self._labels(table)
         training, _ = split(len(table), labels)
         self._make_encoders(table, training)
@@ -135,16 +140,39 @@ class TableReader(Reader):
             warn_of_script(table, name, self.rules, "char_wb" in self._analyzers)
 
     def _read(self, files: list[Path], labelled: bool) -> tuple[SparseRows, Labels | None]:
-        table = self._open(files, self._used_columns(), labelled)
-        return self._later_features(table, may_warn=True), self._labels(table) if labelled else None
+        needed = [name for name in self._used_columns() if name not in self._optional]
+        table = self._open(files, needed, labelled)
+        return self._later_features(table), self._labels(table) if labelled else None
+
+    def _read_further(self, files: list[Path]) -> tuple[SparseRows, Labels]:
+        """A column that has gone is read as empty, and later files may then lack it too."""
+        table, used = self._open(files, [], labelled=True), self._used_columns()
+        if loose(self.label) in map(loose, used):
+            raise ConfigError(
+                f"data.label={self.label} is a feature of the checkpoint's model, which would see "
+                "the answer. Train a new model for that label, without checkpoint="
+            )
+        known = set(map(loose, [*used, self.label, ""]))
+        if unused := [name for name in table.parts[0].header if loose(name) not in known]:
+            log.info(f"{table.name}: the columns {unused} are not used, as the model lacks them")
+        gone = {name for name in used for part in table.parts if not part.has(name)}
+        if gone != set(used):  # If all have, it is the wrong file, and reading it says so.
+            table.optional = self._optional = sorted(gone.union(self._optional))
+            if gone:
+                log.warning(
+                    f"{table.name} lacks the columns {sorted(gone)}, so they count as empty"
+                )
+        return self._later_features(table), self._labels(table)
 
     def _used_columns(self) -> list[str]:
         return [number.column for number in self._numbers] + [t.column for t in self._terms]
 
-    def _later_features(self, table: Table, may_warn: bool) -> SparseRows:
+    def _later_features(self, table: Table, is_a_sample: bool = False) -> SparseRows:
         drift = Drift(len(table))
         rows = self._features(table, drift)
-        drift.report(table.name, may_warn)
+        if is_a_sample:
+            drift.keep_only_news(self._drifted)
+        drift.report(table.name)
         return rows
 
     def _conform(self, rows: SparseRows, name: str) -> SparseRows:
@@ -164,6 +192,7 @@ class TableReader(Reader):
         return {
             "label": self.label,
             "separator": self._training_separator,
+            "optional": list(self._optional),
             "numeric": [number.state() for number in self._numbers],
             "terms": [terms.state() for terms in self._terms],
         }
@@ -171,6 +200,7 @@ class TableReader(Reader):
     def _load_state(self, state: Mapping[str, Any]) -> None:
         self.label = self.label or state["label"]
         self._training_separator = options.character("separator", state["separator"])
+        self._optional = list(state.get("optional", ()))
         self._numbers = [Numeric(**item) for item in state["numeric"]]
         self._terms = [
             Terms.from_state(item, self._buckets(), self.rules) for item in state["terms"]
@@ -186,12 +216,16 @@ class TableReader(Reader):
             keeps_backslashes=self.rules > 1,
         )
         parts = [
-            read_parquet(path, self._label_separator if self.rules == 1 else None)
+            read_parquet(path, *self._parquet_marks())
             if path.suffix.lower() in (".parquet", ".pq")
             else read_delimited(path, dialect, self.label, needed, labelled)
             for path in files
         ]
-        return Table(parts)
+        return Table(parts, self._optional)
+
+    def _parquet_marks(self) -> tuple[str | None, str]:
+        """What joins a list's items, if it is not to be JSON; and the decimal mark."""
+        return (self._label_separator, ".") if self.rules == 1 else (None, self._decimal)
 
     def _buckets(self) -> int | None:
         """The columns that hashed terms share. Each number keeps a column of its own."""

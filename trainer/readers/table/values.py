@@ -18,6 +18,10 @@ _NAMED_NUMBERS = {"true": 1.0, "false": 0.0}
 _INFINITY = re.compile(r"[+-]?inf(?:inity)?", re.IGNORECASE)
 _POINT_ZERO = re.compile(r"-?[0-9]+\.0+")
 _POWER_OF_TEN = re.compile(r"[1-9](?:\.[0-9]{1,4})?e\+(?:0[5-9]|1[0-4])")
+_MOMENT = re.compile(
+    r"(?P<date>\d{4}-\d\d-\d\d)[ T](?P<time>\d\d:\d\d:\d\d)(?P<fraction>\.\d+)?"
+    r"(?P<zone>Z|[+-]\d\d(?::?\d\d)?)?"
+)
 
 
 def is_number(cell: str, decimal: str) -> bool:
@@ -71,6 +75,17 @@ def _category(cell: str, is_exact: bool, rules: int) -> list[str]:
         name = cell.partition(".")[0]
     elif rules > 1 and _POWER_OF_TEN.fullmatch(cell):  # R saves 100000 as 1e+05.
         name = str(int(Decimal(cell)))
+    elif rules > 1 and (moment := _MOMENT.fullmatch(cell)):
+        name = _plain_moment(**moment.groupdict(""))
+    elif rules > 1 and cell.casefold() in _NAMED_NUMBERS:
+        name = cell.casefold()
     else:
         name = cell if is_exact else " ".join(fold(cell).split())
     return [name] if name else []
+
+
+def _plain_moment(date: str, time: str, fraction: str, zone: str) -> str:
+    """One spelling for all writers. pandas leaves midnight out of a file, not out of a frame."""
+    fraction = fraction.rstrip("0").rstrip(".")
+    zone = zone.replace("Z", "+00").replace(":", "").ljust(5, "0") if zone else ""
+    return f"{date} {time}{fraction}{zone}".removesuffix(" 00:00:00")
