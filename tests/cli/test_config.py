@@ -152,5 +152,5 @@ def test_tensorboard_reads_the_events(cli):
 
 def test_a_terminal_gets_a_progress_bar(cli, monkeypatch):
     assert "\x1b[" not in cli(*SMALL).out
-    monkeypatch.setenv("TTY_COMPATIBLE", "1"), monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.setenv("FORCE_COLOR", "1"), monkeypatch.setenv("TERM", "xterm")
     assert "━" in cli(*SMALL).out
