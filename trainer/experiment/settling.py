@@ -37,9 +37,8 @@ def settle(
 
     if origin.is_resumed and "progress" in origin.summary:
         restored = undo_untrue_changes(config, origin.summary, folder, given.in_sweep)
-        if (
-            restored is not None
-        ):  # Its old settings come from the checkpoint, and get no more trust.
+        if restored is not None:
+            # Its old settings come from the checkpoint, and get no more trust.
             config = _checked(stored_config({"config": restored}, folder, named))
     return config
 
