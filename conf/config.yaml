@@ -49,6 +49,7 @@ trainer:
   direction: null
   patience: 5
   compile: false
+  backend: auto
 
 param_groups: []
 callbacks: {}

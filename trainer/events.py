@@ -1,13 +1,15 @@
 """What callbacks see. Events are read-only and hold no reference to the trainer."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 Metrics = Mapping[str, float]
+Hook = TypeVar("Hook", bound=Callable[..., Any])
 
 
 class Event:
@@ -58,12 +60,22 @@ class RunEnd(Event):
     history: tuple[Metrics, ...]
 
 
+def samples_steps(on_step: Hook) -> Hook:
+    """Marks a bundled `on_step` that can miss steps, so that many can run in one compiled call.
+
+    It hears of each call's last step, and of each multiple of its callback's `samples_every`.
+    """
+    vars(on_step)["samples_steps"] = True
+    return on_step
+
+
 class Callback:
     """Observes a run, on rank 0. Returning True from a step or an evaluation asks it to stop."""
 
     def on_run_start(self, event: RunStart) -> None:
         pass
 
+    @samples_steps
     def on_step(self, event: Step) -> bool | None:
         return None
 

@@ -5,9 +5,22 @@ from typing import Any
 
 import numba
 
+_njit: Any = numba.njit  # Its annotations lack some of its options.
 
-def kernel(function: Callable[..., Any]) -> Any:
+
+def kernel(function: Callable[..., Any], **options: bool) -> Any:
     try:
-        return numba.njit(function, cache=True, nogil=True, error_model="numpy")
+        return _njit(function, cache=True, nogil=True, error_model="numpy", **options)
     except RuntimeError:  # numba found no folder that it can write its cache to.
-        return numba.njit(function, nogil=True, error_model="numpy")
+        return _njit(function, nogil=True, error_model="numpy", **options)
+
+
+def kernel_without_allocation(function: Callable[..., Any]) -> Any:
+    """It makes no array, and so need not count references to those that it passes around."""
+    return kernel(function, _nrt=False)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A part of a kernel, which costs it no call. It makes no array either."""
+    wrappers = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # They take time to compile.
+    return _njit(function, forceinline=True, error_model="numpy", _nrt=False, **wrappers)

@@ -198,7 +198,9 @@ class Renaming(Callback):
 def test_a_folder_that_is_renamed_under_the_run(cli, saves):
     message = cli.refusal(*SMALL, *saves, f"callbacks.move._target_={__name__}.Renaming")
     assert "from its new place" in message and not (cli.home / "run1").exists()
-    assert cli("resume=moved", "callbacks.move=null", folder="moved").metrics == cli(*SMALL).metrics
+    resumed = cli("resume=moved", "callbacks.move=null", folder="moved")
+    watched = cli(*SMALL, "callbacks.watch._target_=tests.support.user_code.Record")
+    assert resumed.metrics == watched.metrics
 
 
 def test_a_folder_that_cannot_be_made(cli):

@@ -2,11 +2,20 @@
 
 from torch import Tensor
 
-from trainer.backends.base import Backend, RowGradient, Rule, StoredRows
+from trainer.backends.base import Backend, Loss, Plan, RowGradient, Rule, StoredRows
 from trainer.backends.cpu import NumbaBackend
 from trainer.backends.reference import TorchBackend
 
-__all__ = ["BACKENDS", "Backend", "RowGradient", "Rule", "StoredRows", "backend_for"]
+__all__ = [
+    "BACKENDS",
+    "Backend",
+    "Loss",
+    "Plan",
+    "RowGradient",
+    "Rule",
+    "StoredRows",
+    "backend_for",
+]
 
 # In order of preference. torch's supports everything, so it comes last.
 BACKENDS: tuple[Backend, ...] = (NumbaBackend(), TorchBackend())

@@ -45,9 +45,30 @@ class Rule(abc.ABC):
         if "apply" in vars(cls) and "kernel" not in vars(cls):
             cls.kernel = None  # Its parent's kernel would do other arithmetic.
 
+    def numbers(self) -> tuple[float, ...]:
+        """As kernels take them. In float32, 1 - beta would lose most of its digits."""
+        betas = self.beta, self.beta2, 1 - self.beta, 1 - self.beta2
+        return self.lr, self.weight_decay, self.eps, *betas
+
     @abc.abstractmethod
     def apply(self, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]]) -> None:
         """The rule in torch's operators, in place. `state` has a list for each of its names."""
+
+
+class Loss(NamedTuple):
+    """A task's loss over some rows, in a form that a kernel can compute."""
+
+    kind: str  # "logistic", "softmax" or "squared".
+    targets: Tensor  # (rows, outputs); for "softmax", one column of class numbers.
+    row_weights: Tensor | None = None
+    positive_weights: Tensor | None = None  # For "logistic": what each output's yes counts.
+
+
+class Plan(NamedTuple):
+    """A parameter's next steps."""
+
+    rules: list[Rule]  # One for each step.
+    tensors: list[Tensor]  # The parameter, then its state.
 
 
 class Backend(abc.ABC):
@@ -94,3 +115,19 @@ class Backend(abc.ABC):
         if gradient.transposed is None:
             return gradient.upstream
         return self.multiply(gradient.transposed, gradient.upstream)
+
+    def compiles_steps(self, rows: int, entries: float, outputs: int) -> bool:
+        """Whether it has `train_linear`, and that is the quicker way for batches of this size."""
+        return False
+
+    def train_linear(
+        self,
+        stored: StoredRows,
+        rows: np.ndarray,
+        batch_size: int,
+        loss: Loss,
+        weight: Plan,
+        bias: Plan | None,
+    ) -> list[float]:
+        """A linear model's steps over `rows`, all in one call. Returns each step's summed loss."""
+        raise NotImplementedError

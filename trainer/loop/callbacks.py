@@ -40,6 +40,20 @@ class Callbacks:
         for callback in self.callbacks:
             _warn_of_unused_methods(callback)
 
+    def watcher(self) -> str | None:
+        """The name of a callback that has to hear of every step, if there is one."""
+        for callback in self.callbacks:
+            if not hasattr(callback.on_step, "samples_steps"):
+                return _name(callback)
+        return None
+
+    def steps_until_wanted(self, step: int) -> int | None:
+        """How many steps may follow `step` before a callback has to hear of one."""
+        if self.watcher():
+            return 1
+        intervals = [getattr(callback, "samples_every", None) for callback in self.callbacks]
+        return min((every - step % every for every in intervals if every), default=None)
+
     def notify(self, hook: str, event: Event) -> None:
         object.__setattr__(event, "model", self.strategy.module.model)  # Events are frozen.
         object.__setattr__(event, "optimizer", self.optimizer)

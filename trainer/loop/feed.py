@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from trainer.batches import Shard, Splitter
@@ -36,8 +37,9 @@ class Feed:
         self.strategy = strategy
         self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self.is_ordered = isinstance(loader, OrderedLoader)
+        self.is_by_rows = False  # May be set before the first batch, on one device.
         self.taken = 0  # Batches, in this epoch.
-        self._batches: Iterator[list[Shard]] | None = None
+        self._batches: Iterator[Any] | None = None
         self._epoch_start: dict[str, Any] | None = None
         self._spares_single_rows = True  # False only in a run that began without it.
 
@@ -57,6 +59,16 @@ class Feed:
 
     def take(self, count: int) -> list[list[Shard]]:
         """The next batches. Fewer than `count` means that the epoch has ended."""
+        if not self.is_by_rows:
+            return self._next(count)
+        batches = self.loader.build(self.take_rows(count), self.loader.epoch)
+        return [[Shard(batch, self.strategy.device)] for batch in batches]
+
+    def take_rows(self, count: int) -> list[np.ndarray]:
+        """As `take`, but only the batches' row numbers. It needs `is_by_rows`."""
+        return self._next(count)
+
+    def _next(self, count: int) -> list[Any]:
         if self._batches is None:
             self._batches = self._begin_epoch()
         batches = list(itertools.islice(self._batches, count))
@@ -126,8 +138,10 @@ class Feed:
             return [Shard(batch, self.strategy.device, read_layout(batch, collation).rows)]
         return self.splitter.split(batch, collation, self._places)
 
-    def _begin_epoch(self) -> Iterator[list[Shard]]:
+    def _begin_epoch(self) -> Iterator[Any]:
         self._place_loader()
+        if self.is_by_rows:
+            return self.loader.row_numbers()
         batches = iter(self.loader) if self.is_ordered else self._open()
         return map(self._split, batches, itertools.count(self.taken))
 

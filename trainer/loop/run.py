@@ -2,11 +2,11 @@
 
 import dataclasses
 import math
+import sys
 from pathlib import Path
 from types import MappingProxyType
 
 from trainer import events
-from trainer.batches import Shard
 from trainer.errors import Interrupted
 from trainer.loop.audit import Audit
 from trainer.loop.callbacks import Callbacks
@@ -97,25 +97,25 @@ class Run:
 
     def _advance(self, until: int | None) -> bool:
         """Step until step `until`, a request to stop, or the epoch's end. Says if that ended."""
-        accumulate = self.settings.accumulate
-        while self.progress.step != until and not self.stopping.is_requested:
-            batches = self.train.take(accumulate)
-            if batches:
-                self._step(batches)
+        progress = self.progress
+
+        def most_steps() -> int:
+            wanted = self.callbacks.steps_until_wanted(progress.step) or sys.maxsize
+            return wanted if until is None else min(wanted, until - progress.step)
+
+        while progress.step != until and not self.stopping.is_requested:
+            steps = self.stepper.advance(self.tally, most_steps)
+            if steps.last is not None:
+                progress.step += steps.taken
+                if progress.step % CHECK_EVERY == 0:
+                    self._check_loss()
+                event = events.Step(progress.step, progress.epoch, *steps.last)
+                self.callbacks.notify("on_step", event)
                 self.stopping.agree()
-            if len(batches) < accumulate:
-                self.progress.epoch += 1
+            if steps.has_ended_epoch:
+                progress.epoch += 1
                 return True
         return False
-
-    def _step(self, batches: list[list[Shard]]) -> None:
-        progress, lr = self.progress, self.optimization.lr
-        loss_sum, count = self.stepper.step(batches, self.tally)
-        progress.step += 1
-        if progress.step % CHECK_EVERY == 0:
-            self._check_loss()
-        event = events.Step(progress.step, progress.epoch, lr, loss_sum, count)
-        self.callbacks.notify("on_step", event)
 
     def _evaluate_and_save(self, evaluation_is_due: bool) -> str | None:
         """Returns the reason for stopping, if there is one."""

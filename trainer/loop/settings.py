@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass
 
-import torch
-
 from trainer.errors import ConfigError, require_whole_number
 
 DEFAULT_EPOCHS = 30
-PRECISIONS = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+PRECISIONS = "fp32", "bf16", "fp16"
+BACKENDS = "auto", "torch", "triton"
 
 
 @dataclass
@@ -24,6 +23,7 @@ class Settings:
     direction: str | None = None
     patience: int | None = None
     compile: bool = False
+    backend: str = "auto"
 
     def __post_init__(self) -> None:
         counts = "max_epochs max_steps accumulate checkpoint_every eval_every patience"
@@ -35,6 +35,8 @@ class Settings:
             raise ConfigError(f"trainer.clip_norm is {self.clip_norm!r}; give a number above 0")
         if self.precision not in PRECISIONS:
             raise ConfigError(f"trainer.precision is {self.precision!r}; give fp32, bf16 or fp16")
+        if self.backend not in BACKENDS:
+            raise ConfigError(f"trainer.backend is {self.backend!r}; give auto, torch or triton")
         if self.direction not in (None, "min", "max"):
             raise ConfigError(f"trainer.direction is {self.direction!r}; give min or max")
 

@@ -18,7 +18,7 @@ class Tally:
         for name in self._scalars():  # A checkpoint may have only the one count.
             sums.setdefault(_count_of(name), sums[_COUNT])
 
-    def add(self, loss_sum: Tensor, count: Any, scalars: Mapping[str, Any] | None) -> None:
+    def add(self, loss_sum: Tensor | float, count: Any, scalars: Mapping[str, Any] | None) -> None:
         self.note("loss", loss_sum)
         self.note(_COUNT, count)
         for name, value in (scalars or {}).items():

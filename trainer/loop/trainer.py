@@ -21,7 +21,7 @@ from trainer.loop.feed import Feed
 from trainer.loop.monitor import check_monitor
 from trainer.loop.progress import Progress
 from trainer.loop.run import Run
-from trainer.loop.settings import PRECISIONS, Settings
+from trainer.loop.settings import Settings
 from trainer.loop.state import Saver, Snapshot
 from trainer.loop.state.parts import Fingerprints, OtherRanksBuffers, RandomState, weights_of
 from trainer.loop.state.store import Store
@@ -38,6 +38,7 @@ from trainer.placement.devices import CPU
 from trainer.tasks import Task
 
 PathLike = str | os.PathLike[str]
+_AUTOCAST = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class Trainer:
@@ -82,7 +83,7 @@ class Trainer:
                 "cannot be shared among devices. Give device_ids one id, with strategy=dp."
             )
         home = self.devices[0]
-        module = ModelWithTask(model, task, PRECISIONS[self.settings.precision], home.type)
+        module = ModelWithTask(model, task, _AUTOCAST[self.settings.precision], home.type)
         with self._on_device():
             self.strategy = kind(place(module, home), self.devices)
             if self.settings.compile:
@@ -149,7 +150,7 @@ class Trainer:
         if optimization.schedule.follows_metric and val is None:
             raise ConfigError("a plateau scheduler needs validation data; give some")
         check_monitor(settings, val_feed)
-        stepper = Stepper(strategy, settings, optimization)
+        stepper = Stepper(train_feed, settings, optimization)
         callbacks = Callbacks(self.callbacks, strategy, optimization.optimizer)
         self.optimizer, self.progress = optimization.optimizer, Progress()
 
@@ -158,6 +159,7 @@ class Trainer:
             switches=switches,
             freezing=stepper.freezing,
             optimization=optimization,
+            compiled_steps=stepper.compiled,
             optimizer_mode=optimization.mode,
             scaler=stepper.gradients,
             loader=train_feed,
@@ -166,7 +168,9 @@ class Trainer:
             random=RandomState(strategy),
             buffers=OtherRanksBuffers(strategy),
         )
-        if saved is not None:
+        if saved is None:
+            stepper.compiled.choose(callbacks.watcher())
+        else:
             training.restore(saved)
             self.progress.best_step = store.take_over(saved, self._extra)
 

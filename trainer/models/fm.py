@@ -9,6 +9,7 @@ from trainer.models.mlp import Linear
 from trainer.placement import DeviceMixin
 from trainer.sparse import SparseLinear
 from trainer.tables import product
+from trainer.uncompiled import uncompiled
 
 
 class FactorizationMachine(DeviceMixin):
@@ -40,7 +41,7 @@ class FactorizationMachine(DeviceMixin):
             pairs = pairs / (features * (features - 1) / 2).clamp(min=1)
         return linear + pairs
 
-    @torch._disable_dynamo  # As in SparseLinear.
+    @uncompiled  # As in SparseLinear.
     def _sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if x.layout == torch.strided:
             return x @ self.vectors.weight, x.square() @ self.vectors.weight.square()
@@ -49,7 +50,7 @@ class FactorizationMachine(DeviceMixin):
         return product(used, rows), product(squared, rows.square())
 
 
-@torch._disable_dynamo
+@uncompiled
 def _squared_lengths(x: Tensor) -> Tensor:
     if x.layout == torch.strided:
         return x.square().sum(1, keepdim=True)

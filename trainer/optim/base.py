@@ -1,6 +1,7 @@
 """What the lazy optimizers share. A subclass says only which `Rule` a step follows."""
 
 import functools
+import inspect
 import math
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,12 +10,22 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from trainer.backends import Rule
+from trainer.backends import Plan, Rule
 from trainer.errors import ConfigError
 from trainer.tables import Table
+from trainer.uncompiled import uncompiled
 
 
-class LazyOptimizer(torch.optim.Optimizer):
+class _Optimizer(torch.optim.Optimizer):
+    """torch's, less the decorators that import the compiler on their first call."""
+
+    add_param_group = uncompiled(inspect.unwrap(torch.optim.Optimizer.add_param_group))
+    load_state_dict = uncompiled(inspect.unwrap(torch.optim.Optimizer.load_state_dict))
+    state_dict = uncompiled(inspect.unwrap(torch.optim.Optimizer.state_dict))
+    zero_grad = uncompiled(inspect.unwrap(torch.optim.Optimizer.zero_grad))
+
+
+class LazyOptimizer(_Optimizer):
     """Updates all of a weight that has a dense gradient, and only the rows in a sparse one.
 
     A subclass that overrides `step` is taken to need `.grad`, which costs a table its fused update.
@@ -84,15 +95,10 @@ class LazyOptimizer(torch.optim.Optimizer):
             grad = weight.grad if table is None else table.take_gradient()
             if grad is None:
                 continue
-            state = self.state[weight]
-            step = state["step"] = int(state.get("step", 0)) + 1
+            step = self._count_step(weight)
             if step not in rules:
                 rules[step] = self._rule(group, step)
-            for name in rules[step].state:
-                if name not in state:
-                    start = group.get("initial_accumulator_value", 0.0)
-                    state[name] = Table(weight).new_state(start)
-            tensors = [state[name] for name in rules[step].state]
+            tensors = self._state_for(rules[step], group, weight)
             if isinstance(grad, Tensor) and not grad.is_sparse:
                 dense.setdefault(step, []).append(_as_real([weight, grad, *tensors]))
             else:
@@ -100,6 +106,27 @@ class LazyOptimizer(torch.optim.Optimizer):
         for step, members in dense.items():  # Together, as a whole list takes one GPU launch.
             weights, grads, *states = map(list, zip(*members, strict=True))
             rules[step].apply(weights, grads, states)
+
+    def plan_step(self, plans: dict[Tensor, Plan]) -> None:
+        """Count a step for these weights, and add its rule to their plans, for others to apply."""
+        for group in self.param_groups:
+            for weight in group["params"]:
+                rules, tensors = plans[weight]
+                rules.append(self._rule(group, self._count_step(weight)))
+                if len(tensors) <= len(rules[-1].state):  # A schedule may switch momentum on.
+                    tensors[1:] = self._state_for(rules[-1], group, weight)
+
+    def _count_step(self, weight: Tensor) -> int:
+        state = self.state[weight]
+        state["step"] = int(state.get("step", 0)) + 1
+        return state["step"]
+
+    def _state_for(self, rule: Rule, group: dict[str, Any], weight: Tensor) -> list[Tensor]:
+        state = self.state[weight]
+        for name in rule.state:
+            if name not in state:
+                state[name] = Table(weight).new_state(group.get("initial_accumulator_value", 0.0))
+        return [state[name] for name in rule.state]
 
 
 def _as_real(tensors: list[Tensor]) -> list[Tensor]:

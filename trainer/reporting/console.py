@@ -36,6 +36,7 @@ class Console(events.Callback):
         if self.screen.is_terminal:
             self.bar.start()
 
+    @events.samples_steps
     def on_step(self, event: events.Step) -> None:
         # By the clock, because reading the loss makes the host wait for a GPU.
         is_live = self.bar.live.is_started

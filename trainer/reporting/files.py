@@ -49,6 +49,11 @@ class TensorBoard(events.Callback):
         folder = folder_of(event, self) / "tensorboard"
         self.writer = SummaryWriter(str(folder), purge_step=event.step + 1)
 
+    @property
+    def samples_every(self) -> int:
+        return self.every
+
+    @events.samples_steps
     def on_step(self, event: events.Step) -> None:
         if event.step % self.every == 0:
             self.writer.add_scalar("step/loss", event.loss.item(), event.step)

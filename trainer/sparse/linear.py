@@ -5,8 +5,8 @@ from torch import Tensor, nn
 
 from trainer.errors import DataError
 from trainer.placement import DeviceLike
+from trainer.placement.memory import prefer_huge_pages
 from trainer.tables import TableLayer
-from trainer.tables.memory import prefer_huge_pages
 
 _TYPICAL_NONZEROS = 256
 
@@ -45,13 +45,16 @@ class SparseLinear(TableLayer):
             nn.init.zeros_(self.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.shape[-1] != self.in_features:
-            raise DataError(
-                f"the batch has {x.shape[-1]:,} columns but the layer was built for "
-                f"in_features={self.in_features:,}; give both the same width"
-            )
+        self.require_width(x.shape[-1])
         out = x @ self.weight if x.layout == torch.strided else self._multiply(x)
         return out if self.bias is None else out + self.bias
+
+    def require_width(self, columns: int) -> None:
+        if columns != self.in_features:
+            raise DataError(
+                f"the batch has {columns:,} columns but the layer was built for "
+                f"in_features={self.in_features:,}; give both the same width"
+            )
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}"

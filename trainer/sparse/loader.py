@@ -50,8 +50,8 @@ class SparseLoader(OrderedLoader):
         super().__init__(len(dataset), batch_size, shuffle, seed, drop_last)
         self.dataset, self.layout, self.resident = dataset, layout, resident
         self._follows_trainer = device is None
-        self._sharded = isinstance(device, Sequence) and not isinstance(device, str)
-        wanted: Any = device if self._sharded else ["cpu" if device is None else device]
+        self.is_sharded = isinstance(device, Sequence) and not isinstance(device, str)
+        wanted: Any = device if self.is_sharded else ["cpu" if device is None else device]
         self.devices = [concrete(each) for each in wanted]
         if not self.devices or len(set(self.devices)) < len(self.devices):
             raise PlacementError(f"device={device} must name at least one device, each once")
@@ -62,7 +62,7 @@ class SparseLoader(OrderedLoader):
         if list(devices) == self.devices:
             return
         if self._follows_trainer:
-            self.devices, self._sharded = list(devices), len(devices) > 1
+            self.devices, self.is_sharded = list(devices), len(devices) > 1
             self.__dict__.pop("_sources", None)
         elif any(device.type != "cpu" for device in self.devices) and self.devices != devices[:1]:
             raise PlacementError(
@@ -113,7 +113,7 @@ class SparseLoader(OrderedLoader):
         data, count = self.dataset, len(self.devices)
         parts = [_tensor(each(), self.layout) for each in pending[:count]]
         others = [_tensor(each(), "dense") for each in pending[count:]]
-        x = Shards(parts) if self._sharded else parts[0]
+        x = Shards(parts) if self.is_sharded else parts[0]
         y = None if data.stored_targets is None else others.pop(0)
         if data.stored_extras:
             return Batch(x, y, dict(zip(data.stored_extras, others, strict=True)))

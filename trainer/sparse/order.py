@@ -1,6 +1,6 @@
 """Which rows come next: the part of a loader that shuffles, shares out and resumes."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,8 @@ import torch
 
 from trainer.batches.shards import even_sizes, fewest_rows, spans
 from trainer.errors import CheckpointError, ConfigError
+
+MakeBatches = Callable[[list[np.ndarray], int], Iterator[Any]]  # From rows, and the epoch.
 
 
 class OrderedLoader:
@@ -48,12 +50,19 @@ class OrderedLoader:
         raise NotImplementedError
 
     def __iter__(self) -> Iterator[Any]:
+        return self._begin(self._batches)
+
+    def row_numbers(self) -> Iterator[np.ndarray]:
+        """As `iter`, but each batch is only its rows' numbers, from which `build` could make it."""
+        return self._begin(lambda plan, epoch: iter(plan))
+
+    def _begin(self, make: MakeBatches) -> Iterator[Any]:
         if not self._resuming:
             self.position = 0
         self._resuming = False
-        return self._pass()
+        return self._pass(make)
 
-    def _pass(self) -> Iterator[Any]:
+    def _pass(self, make: MakeBatches) -> Iterator[Any]:
         order = np.arange(self.rows)
         if self.shuffle:
             np.random.default_rng([self.seed, self.epoch]).shuffle(order)
@@ -61,21 +70,25 @@ class OrderedLoader:
         order = order[reached:]
         if self.drop_last:
             order = order[: len(order) - len(order) % self.batch_size]
-        for batch in self._batches(order, self.epoch):
+        for batch in make(self._plan(order), self.epoch):
             self.position = reached = min(reached + self.batch_size, self.rows)
             yield batch
         self.epoch, self.position = self.epoch + 1, 0
 
     def in_order(self) -> Iterator[Any]:
         """A pass for evaluation: every row, unshuffled, and leaving the state alone."""
-        return self._batches(np.arange(self.rows), epoch=0)
+        return self._batches(self._plan(np.arange(self.rows)), epoch=0)
 
-    def _batches(self, order: np.ndarray, epoch: int) -> Iterator[Any]:
-        """None stands for a batch in which this rank has no rows."""
+    def _plan(self, order: np.ndarray) -> list[np.ndarray]:
+        """This rank's rows of each batch."""
         starts = range(0, len(order), self.batch_size)
         plan = [order[start : start + self.batch_size] for start in starts]
         if self.ranks > 1:
             plan = [self._divide(rows, self.ranks)[self.rank] for rows in plan]
+        return plan
+
+    def _batches(self, plan: list[np.ndarray], epoch: int) -> Iterator[Any]:
+        """None stands for a batch in which this rank has no rows."""
         for rows, batch in zip(plan, self.build(plan, epoch), strict=True):
             self.latest_rows = len(rows)
             yield batch if len(rows) else None

@@ -53,14 +53,17 @@ def _is_text(stored: Stored) -> bool:
     return isinstance(stored, np.ndarray) and stored.dtype == object
 
 
+def as_stored(matrix: SparseRows, device: torch.device) -> StoredRows:
+    columns = torch.from_numpy(matrix.columns).to(device)
+    values = torch.from_numpy(matrix.values).to(device)
+    return StoredRows(matrix.offsets, columns, values, matrix.width)
+
+
 def _keep(stored: Stored, device: torch.device) -> Gather:
     """Put the entries on `device`, and gather there."""
     if isinstance(stored, SparseRows):
-        columns = torch.from_numpy(stored.columns).to(device)
-        values = torch.from_numpy(stored.values).to(device)
-        entries = StoredRows(stored.offsets, columns, values, stored.width)
-        backend = backend_for(values)
-        return lambda rows: backend.gather_rows(entries, rows)
+        entries = as_stored(stored, device)
+        return lambda rows: backend_for(entries.values).gather_rows(entries, rows)
     if _is_text(stored):
         return lambda rows: stored[rows].tolist()
     if device == CPU:

@@ -5,13 +5,13 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainer.layouts import Csr
 from trainer.tables.product import product
 from trainer.tables.remote import RemoteTable
 from trainer.tables.table import Table
+from trainer.uncompiled import uncompiled
 
 
 class TableLayer(nn.Module):
@@ -26,8 +26,7 @@ class TableLayer(nn.Module):
         """`x` narrowed to the columns that it uses, and their rows of `weight`."""
         return (self._remote_table or Table(self.weight)).gather(Csr.of(x))
 
-    # The compiler cannot trace sparse tensors. The public `disable` would import it at once.
-    @torch._disable_dynamo
+    @uncompiled  # The compiler cannot trace sparse tensors.
     def _multiply(self, x: Tensor) -> Tensor:
         """`x @ weight`, for a sparse `x`."""
         if self._remote_table is not None:

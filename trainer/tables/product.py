@@ -38,11 +38,7 @@ class _Product(torch.autograd.Function):
 
 def product(matrix: Csr, weight: Tensor, deliver: Deliver = as_dense) -> Tensor:
     """`matrix @ weight`, always in the weight's precision: autocast has no sparse kernels."""
-    if weight.dim() != 2 or weight.shape[0] != matrix.width:
-        raise DataError(
-            f"a batch of {matrix.width:,} columns cannot multiply a weight of shape "
-            f"{list(weight.shape)}; the weight must be (in_features, out_features)"
-        )
+    require_matching(matrix.width, weight)
     if matrix.values.dtype != weight.dtype or not matrix.values.is_contiguous():
         matrix = matrix._replace(values=matrix.values.to(weight.dtype).contiguous())
     if matrix.values.requires_grad:  # Learned values need a gradient that only torch's op gives.
@@ -56,6 +52,14 @@ def product(matrix: Csr, weight: Tensor, deliver: Deliver = as_dense) -> Tensor:
             include_last_offset=True,
         )
     return _Product.apply(weight, matrix, deliver)
+
+
+def require_matching(columns: int, weight: Tensor) -> None:
+    if weight.dim() != 2 or weight.shape[0] != columns:
+        raise DataError(
+            f"a batch of {columns:,} columns cannot multiply a weight of shape "
+            f"{list(weight.shape)}; the weight must be (in_features, out_features)"
+        )
 
 
 class TakeRows(torch.autograd.Function):

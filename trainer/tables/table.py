@@ -8,8 +8,8 @@ from torch import Tensor
 
 from trainer.backends import RowGradient, Rule, backend_for
 from trainer.layouts import Csr
+from trainer.placement.memory import prefer_huge_pages
 from trainer.tables.gradients import as_sparse, sum_repeats
-from trainer.tables.memory import prefer_huge_pages
 from trainer.tables.product import TakeRows, product
 
 # While a table defers, its weight has it under this name. Tied layers thus all find the same one.

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainer.backends import Loss
 from trainer.batches import Batch
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
@@ -19,6 +20,10 @@ class Supervised(Task):
     takes_pairs = True
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def describe_loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        """`loss_sum` up to its arithmetic, checks included. Only the outputs' shape counts."""
         raise NotImplementedError
 
     def step(self, model: nn.Module, batch: Any) -> StepOutput:
@@ -86,20 +91,28 @@ class Classification(_Weighted):
     """
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        is_binary = outputs.dim() == 1 or outputs.shape[1] == 1
-        classes = 2 if is_binary else outputs.shape[1]
         if not self._checked and type(outputs.grad_fn).__name__.startswith(("Sigmoid", "Softmax")):
             log.warning("The model ends in a sigmoid or softmax, but the task expects logits.")
-        self._check(targets, classes)
-        weights = self._weights(classes)
-        if not is_binary:
-            numbers = targets.long().reshape(outputs.shape[:1] + outputs.shape[2:])
-            return F.cross_entropy(outputs, numbers, weights, reduction="sum")
-        labels = self._shaped_like(outputs, targets)
+        labels, weights = self._labels_and_weights(outputs, targets)
+        if not _is_binary(outputs):
+            return F.cross_entropy(outputs, labels, weights, reduction="sum")
         by_row = None if weights is None else weights[labels.long()]
         if not labels.is_cpu:  # Unchecked here, a stray label must spoil the loss, not the model.
-            labels = labels.masked_fill(labels != labels.square(), torch.nan)
+            labels = _nan_unless_0_or_1(labels, is_whole=not targets.is_floating_point())
         return F.binary_cross_entropy_with_logits(outputs, labels, by_row, reduction="sum")
+
+    def describe_loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        labels, weights = self._labels_and_weights(outputs, targets)
+        by_row = None if weights is None else weights[labels.long().flatten()]
+        return Loss("logistic" if _is_binary(outputs) else "softmax", labels.view(-1, 1), by_row)
+
+    def _labels_and_weights(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
+        classes = 2 if _is_binary(outputs) else outputs.shape[1]
+        self._check(targets, classes)
+        weights = self._weights(classes)
+        if _is_binary(outputs):
+            return self._shaped_like(outputs, targets), weights
+        return targets.long().reshape(outputs.shape[:1] + outputs.shape[2:]), weights
 
     def _check(self, targets: Tensor, classes: int) -> None:
         # Looking makes the host wait for a GPU, so only its first batch is seen there.
@@ -118,7 +131,7 @@ class Classification(_Weighted):
     def scores(self, predictions: Tensor) -> Tensor:
         """Probabilities: of class 1 if there are two classes, else of each class."""
         logits = predictions.double()  # In float32, confident rows would tie at 1.
-        if logits.dim() == 1 or logits.shape[1] == 1:
+        if _is_binary(logits):
             return logits.sigmoid().flatten()
         probabilities = logits.softmax(1)
         return probabilities[:, 1] if logits.shape[1] == 2 and logits.dim() == 2 else probabilities
@@ -129,6 +142,16 @@ class Classification(_Weighted):
         return (
             metrics.for_two_classes() if scores.dim() == 1 else metrics.for_classes(scores.shape[1])
         )
+
+
+def _is_binary(outputs: Tensor) -> bool:
+    return outputs.dim() == 1 or outputs.shape[1] == 1
+
+
+def _nan_unless_0_or_1(labels: Tensor, is_whole: bool) -> Tensor:
+    if is_whole:  # In half the launches: the logit of any other whole number is NaN.
+        return labels.logit().sigmoid()
+    return labels.masked_fill(labels != labels.square(), torch.nan)
 
 
 class Multilabel(_Weighted):
@@ -149,6 +172,10 @@ class Multilabel(_Weighted):
             reduction="sum",
             pos_weight=self._weights(outputs.shape[-1]),
         )
+
+    def describe_loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        weights = self._weights(outputs.shape[-1])
+        return Loss("logistic", self._shaped_like(outputs, targets), positive_weights=weights)
 
     def scores(self, predictions: Tensor) -> Tensor:
         return predictions.double().sigmoid()
@@ -186,6 +213,12 @@ class Regression(Supervised):
         self.target_mean, self.target_scale = target_mean, target_scale
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.mse_loss(outputs, self._standardised(outputs, targets), reduction="sum")
+
+    def describe_loss(self, outputs: Tensor, targets: Tensor) -> Loss:
+        return Loss("squared", self._standardised(outputs, targets))
+
+    def _standardised(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if not targets.is_floating_point():
             raise DataError(
                 f"Regression got {targets.dtype} targets, which stand for class numbers. Read the "
@@ -193,7 +226,7 @@ class Regression(Supervised):
             )
         if self.target_mean != 0 or self.target_scale != 1:
             targets = (targets - self.target_mean) / self.target_scale
-        return F.mse_loss(outputs, self._shaped_like(outputs, targets), reduction="sum")
+        return self._shaped_like(outputs, targets)
 
     def scores(self, predictions: Tensor) -> Tensor:
         values = predictions.squeeze(1) if predictions.dim() == 2 else predictions

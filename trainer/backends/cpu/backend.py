@@ -1,5 +1,6 @@
 """Handing float32 CPU tensors to the numba kernels, as arrays that share their memory."""
 
+import dataclasses
 import functools
 from collections.abc import Sequence
 from types import ModuleType
@@ -9,12 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.backends.base import Backend, RowGradient, Rule, StoredRows
+from trainer.backends.base import Backend, Loss, Plan, RowGradient, Rule, StoredRows
 from trainer.backends.cpu.threads import launch
 from trainer.errors import DataError
 from trainer.layouts import Csr
 
 Arrays = tuple[np.ndarray, np.ndarray, np.ndarray]  # CSR offsets, columns and values.
+# Multiply-adds in a step. Beyond this Python's share is small, and threads gain more.
+_MOST_COMPILED_WORK = 4_000_000
+_LOSS_COST = 64  # Of one output, counted in multiply-adds.
 
 
 @final
@@ -77,7 +81,7 @@ class NumbaBackend(Backend):
         rows = np.ascontiguousarray(gradient.rows.numpy())
         if not len(rows):
             return
-        tables = [_matrix(tensor) for tensor in (weight, *state)]
+        settings, tables = _encode(Plan([rule], [weight, *state]))
         if gradient.transposed is None:
             # These rows may be a user's, from any sparse gradient.
             if not _kernels().are_within(rows, len(tables[0])):
@@ -85,11 +89,46 @@ class NumbaBackend(Backend):
             transposed = _identity(len(rows))
         else:
             transposed = _arrays(gradient.transposed)
-        tables += tables[:1] * (3 - len(tables))  # Stand-ins that the rule does not touch.
-        upstream, update = _matrix(gradient.upstream), _update()
-        arguments = rows, *transposed, upstream, *update.encode(rule), *tables
-        launch(update.update, transposed[0], upstream.shape[1], *arguments)
+        upstream = _matrix(gradient.upstream)
+        arguments = rows, *transposed, upstream, settings, tables
+        launch(_update().update, transposed[0], upstream.shape[1], *arguments)
         torch.autograd.graph.increment_version(weight)
+
+    def compiles_steps(self, rows: int, entries: float, outputs: int) -> bool:
+        work = (entries + _LOSS_COST * rows) * outputs
+        return outputs == 1 or work <= _MOST_COMPILED_WORK
+
+    def train_linear(
+        self,
+        stored: StoredRows,
+        rows: np.ndarray,
+        batch_size: int,
+        loss: Loss,
+        weight: Plan,
+        bias: Plan | None,
+    ) -> list[float]:
+        from trainer.backends.cpu import losses, narrow_steps, steps
+
+        outputs = weight.tensors[0].shape[1]
+        if bias is None:  # Zeros that never move.
+            still = [dataclasses.replace(rule, lr=0.0, eps=1.0) for rule in weight.rules]
+            bias = Plan(still, [tensor.new_zeros(outputs) for tensor in weight.tensors])
+        train = narrow_steps.train if outputs == 1 else steps.train
+        loss_sums = train(
+            (stored.offsets, stored.columns.numpy(), stored.values.numpy()),
+            rows,
+            batch_size,
+            (
+                losses.KINDS[loss.kind],
+                _floats(loss.targets),
+                _floats_or_ones(loss.row_weights, len(rows)),
+                _floats_or_ones(loss.positive_weights, outputs),
+            ),
+            _encode(weight),
+            _encode(bias),
+        )
+        torch.autograd.graph.increment_version([weight.tensors[0], bias.tensors[0]])
+        return loss_sums.tolist()
 
 
 @functools.cache
@@ -104,6 +143,20 @@ def _update() -> ModuleType:
     from trainer.backends.cpu import update
 
     return update
+
+
+def _encode(plan: Plan) -> tuple[np.ndarray, Arrays]:
+    tensors = [_matrix(tensor) for tensor in plan.tensors]
+    tensors += tensors[:1] * (3 - len(tensors))  # Stand-ins that the rule does not touch.
+    return _update().encode(plan.rules), (tensors[0], tensors[1], tensors[2])
+
+
+def _floats(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(_array(tensor), np.float32)
+
+
+def _floats_or_ones(tensor: Tensor | None, count: int) -> np.ndarray:
+    return np.ones(count, np.float32) if tensor is None else _floats(tensor)
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -13,6 +13,7 @@ from trainer.jit import kernel
 AHEAD = 16  # Table rows requested before they are needed; they lie scattered through memory.
 
 Array = np.ndarray
+Arrays = tuple[Array, Array, Array]
 Lanes = tuple[bool, ...]
 _u64 = np.uint64  # An unsigned index spares numba's test for counting from the end.
 _LINE = (True,) * 16
@@ -92,9 +93,7 @@ def _count_bits(_: Any, word: Any) -> Any:
 
 
 @kernel
-def _rank_columns(
-    columns: Array, bits: Array, summary: Array, before: Array
-) -> tuple[Array, Array]:
+def rank_with(columns: Array, bits: Array, summary: Array, before: Array) -> tuple[Array, Array]:
     # A bit for each column orders them with no sort. A bit for each word of those bits lets the
     # scan skip what the batch does not touch.
     one, six, low = _u64(1), _u64(6), _u64(63)
@@ -135,12 +134,16 @@ _scratch = _Scratch()
 
 def rank_columns(columns: Array, width: int) -> tuple[Array, Array]:
     """The distinct columns in order, and each entry's position among them."""
+    return rank_with(columns, *ranking_scratch(width))
+
+
+def ranking_scratch(width: int) -> Arrays:
     if _scratch.width < width:
         words = (width // 4096 + 1) * 64
         bits, summary = np.zeros(words, np.uint64), np.zeros(words // 64, np.uint64)
         _scratch.arrays, _scratch.width = (bits, summary, np.empty(words, np.int32)), width
     bits, summary, before = _scratch.arrays
-    return _rank_columns(columns, bits, summary[: width // 4096 + 1], before)
+    return bits, summary[: width // 4096 + 1], before
 
 
 @kernel

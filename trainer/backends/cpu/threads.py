@@ -31,7 +31,7 @@ def _openmp() -> Any:
 
 
 @functools.cache
-def _blocks(width: int) -> list[tuple[int, tuple[bool, ...]]]:
+def column_blocks(width: int) -> list[tuple[int, tuple[bool, ...]]]:
     return [(at, (True,) * min(_BLOCK, width - at)) for at in range(0, width, _BLOCK)]
 
 
@@ -39,7 +39,7 @@ def launch(kernel: Callable[..., None], offsets: np.ndarray, width: int, *argume
     """Call `kernel(first, last, column, lanes, *arguments)` over all segments and column blocks."""
 
     def run(first: int, last: int) -> None:
-        for column, lanes in _blocks(width):
+        for column, lanes in column_blocks(width):
             kernel(first, last, column, lanes, *arguments)
 
     segments, threads = len(offsets) - 1, torch.get_num_threads()

@@ -1,21 +1,66 @@
 """The CPU kernel that sums a row's gradient and applies it in one pass over the table."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import numpy as np
 
 from trainer.backends.base import Rule
 from trainer.backends.cpu import simd
-from trainer.backends.cpu.kernels import AHEAD, Array, Lanes, kernel
+from trainer.backends.cpu.kernels import AHEAD, Array, Lanes
+from trainer.jit import inlined, kernel
+
+Tensors = tuple[Array, Array, Array]  # A weight and its state. A rule touches only what it has.
+PlanArrays = tuple[Array, Tensors]  # As `Plan`: the settings of each step, and the tensors.
 
 PLAIN, MOMENTUM, ADAGRAD, ADAM = range(4)
 RULES = {"plain": PLAIN, "momentum": MOMENTUM, "adagrad": ADAGRAD, "adam": ADAM}
 _u64 = np.uint64
 
 
-def encode(rule: Rule) -> tuple[int, Array]:
-    """The kernel's `rule` and `settings`."""
-    betas = [rule.beta, rule.beta2, 1 - rule.beta, 1 - rule.beta2]
-    settings = np.array([rule.lr, rule.weight_decay, rule.eps, *betas], np.float32)
-    return RULES[str(rule.kernel)], settings
+def encode(rules: Sequence[Rule]) -> Array:
+    """A row of `settings` for each rule."""
+    return np.array([(RULES[str(rule.kernel)], *rule.numbers()) for rule in rules], np.float32)
+
+
+@inlined
+def unpack(settings: Array, step: int) -> tuple[int, tuple[float, ...]]:
+    """The rule and its numbers, in a form that stays in registers."""
+    at = settings[step]
+    return int(at[0]), (at[1], at[2], at[3], at[4], at[5], at[6], at[7])
+
+
+@inlined
+def prefetch_row(at: int, lanes: Lanes, rule: int, tensors: Tensors) -> None:
+    simd.prefetch(tensors[0], at, lanes)
+    if rule != PLAIN:
+        simd.prefetch(tensors[1], at, lanes)
+    if rule == ADAM:
+        simd.prefetch(tensors[2], at, lanes)
+
+
+@inlined
+def update_row(
+    at: int, lanes: Lanes, grad: Any, rule: int, numbers: tuple[float, ...], tensors: Tensors
+) -> None:
+    table, state, state2 = tensors
+    lr, decay, eps, beta, beta2, rest, rest2 = numbers
+    weight = simd.load(table, at, lanes)
+    grad = grad + decay * weight
+    if rule == MOMENTUM:
+        grad = beta * simd.load(state, at, lanes) + grad
+        simd.store(state, at, grad)
+    elif rule == ADAGRAD:
+        squares = simd.load(state, at, lanes) + grad * grad
+        simd.store(state, at, squares)
+        grad = grad / (simd.sqrt(squares) + eps)
+    elif rule == ADAM:
+        mean = beta * simd.load(state, at, lanes) + rest * grad
+        squares = beta2 * simd.load(state2, at, lanes) + rest2 * grad * grad
+        simd.store(state, at, mean)
+        simd.store(state2, at, squares)
+        grad = mean / (simd.sqrt(squares) + eps)
+    simd.store(table, at, weight - lr * grad)
 
 
 @kernel
@@ -29,41 +74,15 @@ def update(
     sources: Array,
     factors: Array,
     upstream: Array,
-    rule: int,
     settings: Array,
-    table: Array,
-    state: Array,
-    state2: Array,
+    tensors: Tensors,
 ) -> None:
     """Update `rows[first:last]` by the gradient `csr(starts, sources, factors) @ upstream`."""
-    width = table.shape[1]
-    lr, decay, eps, beta, beta2, rest, rest2 = settings
+    width = tensors[0].shape[1]
+    rule, numbers = unpack(settings, 0)
     for i in range(first, last):
-        later = rows[_u64(min(i + AHEAD, last - 1))] * width + column
-        simd.prefetch(table, later, lanes)
-        if rule != PLAIN:
-            simd.prefetch(state, later, lanes)
-        if rule == ADAM:
-            simd.prefetch(state2, later, lanes)
-
+        prefetch_row(rows[_u64(min(i + AHEAD, last - 1))] * width + column, lanes, rule, tensors)
         grad = simd.zeros(lanes)
         for k in range(_u64(starts[_u64(i)]), _u64(starts[_u64(i + 1)])):
             grad = grad + factors[k] * simd.load(upstream, sources[k] * width + column, lanes)
-        at = rows[_u64(i)] * width + column
-        weight = simd.load(table, at, lanes)
-        grad = grad + decay * weight
-
-        if rule == MOMENTUM:
-            grad = beta * simd.load(state, at, lanes) + grad
-            simd.store(state, at, grad)
-        elif rule == ADAGRAD:
-            squares = simd.load(state, at, lanes) + grad * grad
-            simd.store(state, at, squares)
-            grad = grad / (simd.sqrt(squares) + eps)
-        elif rule == ADAM:
-            mean = beta * simd.load(state, at, lanes) + rest * grad
-            squares = beta2 * simd.load(state2, at, lanes) + rest2 * grad * grad
-            simd.store(state, at, mean)
-            simd.store(state2, at, squares)
-            grad = mean / (simd.sqrt(squares) + eps)
-        simd.store(table, at, weight - lr * grad)
+        update_row(rows[_u64(i)] * width + column, lanes, grad, rule, numbers, tensors)

@@ -20,7 +20,7 @@ def fusable_tables(module: nn.Module, optimizer: Optimizer) -> dict[Tensor, Tabl
     # Not `layer.weight`, which a parametrization would compute.
     weights = {layer._parameters.get("weight") for layer in layers}
     tables = {each: Table(each) for each in parameters_of(optimizer) if each in weights}
-    if not tables or not _has_own_step(optimizer):
+    if not tables or not has_own_step(optimizer):
         return tables
     if optimizer.reads_gradients or not _takes_deferred(optimizer):
         log.warning(
@@ -37,7 +37,7 @@ def _takes_deferred(optimizer: Optimizer) -> bool:
     return any(each.name == "deferred" or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
-def _has_own_step(optimizer: Optimizer) -> bool:
+def has_own_step(optimizer: Optimizer) -> bool:
     # torch wraps `step` for its profiler and its schedulers.
     step = inspect.unwrap(optimizer.step)
     return getattr(step, "__func__", step) is not inspect.unwrap(LazyOptimizer.step)

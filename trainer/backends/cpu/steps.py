@@ -1,0 +1,77 @@
+"""Whole training steps of a linear model in one kernel, made of those that a single step uses."""
+
+import numpy as np
+
+from trainer.backends.cpu import kernels, simd
+from trainer.backends.cpu.kernels import Array, Arrays, Lanes
+from trainer.backends.cpu.losses import LossArrays, loss_and_gradient
+from trainer.backends.cpu.threads import column_blocks
+from trainer.backends.cpu.update import PlanArrays, unpack, update, update_row
+from trainer.jit import kernel
+
+_ONE = (True,)
+
+
+def train(
+    stored: Arrays,
+    rows: Array,
+    batch_size: int,
+    loss: LossArrays,
+    weight: PlanArrays,
+    bias: PlanArrays,
+) -> Array:
+    """Returns each step's summed loss."""
+    height, width = weight[1][0].shape
+    blocks = column_blocks(width)
+    lanes = blocks[0][1], blocks[-1][1]
+    scratch = kernels.ranking_scratch(height)
+    return _train(*lanes, stored, rows, batch_size, loss, weight, bias, scratch)
+
+
+@kernel
+def _train(
+    block: Lanes,
+    last_block: Lanes,
+    stored: Arrays,
+    rows: Array,
+    batch_size: int,
+    loss: LossArrays,
+    weight: PlanArrays,
+    bias: PlanArrays,
+    scratch: Arrays,
+) -> Array:
+    (settings, tensors), (bias_settings, bias_tensors) = weight, bias
+    table = tensors[0]
+    width = table.shape[1]
+    last_column = width - len(last_block)
+    losses = np.empty(len(settings), np.float32)
+    for step in range(len(settings)):
+        first = step * batch_size
+        wide_offsets, columns, values = kernels.gather_rows(*stored, rows[first:][:batch_size])
+        offsets, count = wide_offsets.astype(np.int32), len(wide_offsets) - 1
+
+        outputs = np.empty((count, width), np.float32)
+        for column in range(0, last_column, len(block)):
+            kernels.multiply(0, count, column, block, offsets, columns, values, table, outputs)
+        kernels.multiply(
+            0, count, last_column, last_block, offsets, columns, values, table, outputs
+        )
+
+        total, bias_gradient = 0.0, np.zeros(width, np.float32)
+        for i in range(count):
+            for j in range(width):
+                outputs[i, j] += bias_tensors[0][j, 0]
+            total += loss_and_gradient(loss, first + i, outputs[i], 1 / count)
+            for j in range(width):
+                bias_gradient[j] += outputs[i, j]
+        losses[step] = total
+
+        used, ranks = kernels.rank_with(columns, *scratch)
+        gradient = (used, *kernels.transpose(offsets, ranks, values, len(used)), outputs)
+        for column in range(0, last_column, len(block)):
+            update(0, len(used), column, block, *gradient, settings[step:], tensors)
+        update(0, len(used), last_column, last_block, *gradient, settings[step:], tensors)
+        rule, numbers = unpack(bias_settings, step)
+        for j in range(width):
+            update_row(j, _ONE, simd.load(bias_gradient, j, _ONE), rule, numbers, bias_tensors)
+    return losses
