@@ -59,23 +59,27 @@ class Csr(NamedTuple):
         return coalesced(torch.stack([rows, columns]), self.values, shape)
 
 
-def coalesced(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """A COO tensor from indices known to be in range, sorted and distinct."""
+def _coo(indices: Tensor, values: Tensor, shape: Sequence[int], is_coalesced: bool) -> Tensor:
     return torch.sparse_coo_tensor(
         indices,
         values,
         list(shape),
         device=values.device,
         check_invariants=False,
-        is_coalesced=True,
+        is_coalesced=is_coalesced,
     )
 
 
-def row_sparse(rows: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
-    """A tensor that is zero but for `rows`, which are sorted and distinct."""
+def coalesced(indices: Tensor, values: Tensor, shape: Sequence[int]) -> Tensor:
+    """A COO tensor from indices known to be in range, sorted and distinct."""
+    return _coo(indices, values, shape, is_coalesced=True)
+
+
+def row_sparse(rows: Tensor, values: Tensor, is_distinct: bool, shape: Sequence[int]) -> Tensor:
+    """A tensor that is zero but for `rows`. If they are distinct, they must be sorted too."""
     if not len(rows):  # Adding to an empty tensor resizes it, which NumPy's memory does not allow.
         rows, values = rows.clone(), values.clone()
-    return coalesced(rows.unsqueeze(0), values, shape)
+    return _coo(rows.unsqueeze(0), values, shape, is_distinct)
 
 
 @functools.cache

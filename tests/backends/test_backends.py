@@ -2,88 +2,159 @@
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 from torch.testing import assert_close
 
-from tests.support.data import csr, matrix
+from tests.support.data import csr, matrix, triton_backend
 from trainer import SparseLinear
-from trainer.backends import BACKENDS, Rule, StoredRows, backend_for
+from trainer.backends import (
+    NUMBA,
+    TORCH,
+    Product,
+    Rows,
+    Rule,
+    StoredRows,
+    backend_for,
+    rules,
+    using,
+)
 from trainer.layouts import Csr
-from trainer.optim import lazy
 from trainer.optim.base import LazyOptimizer
 
-SEEDS = range(8)
+SEEDS = range(24)
+OUTPUTS = 1, 3, 8, 32, 41
+RULES = rules.PlainRule, rules.MomentumRule, rules.AdagradRule, rules.AdamRule
 
 
-@pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)
-def backend(request):
-    return request.param
+REAL = pytest.mark.gpus(1)
 
 
-def case(seed):
+@pytest.fixture(
+    params=[
+        "numba on cpu",
+        "torch on cpu",
+        "triton on simulated",
+        pytest.param("torch on real", marks=REAL),
+        pytest.param("triton on real", marks=REAL),
+    ]
+)
+def place(request):
+    """A back end, and a device for it. The current GPU is another, where there are two."""
+    name, _, where = request.param.split()
+    if where == "simulated":
+        request.getfixturevalue("sim")
+    device = torch.device({"cpu": "cpu", "simulated": "cuda:1", "real": "cuda:0"}[where])
+    return {"numba": NUMBA, "torch": TORCH}.get(name) or triton_backend(), device
+
+
+def case(seed, device):
+    """Runs of every length, both ways, so that they start and end anywhere in a GPU's chunks."""
     random = np.random.default_rng(seed)
-    rows, width = int(random.integers(1, 20)), int(random.choice([1, 30, 4097]))
-    x = matrix(rows, width, random.choice([0, 0.01, 0.5]), seed)
-    return x, Csr.from_arrays((x.indptr, x.indices, x.data), width), int(random.choice([1, 8]))
+    torch.manual_seed(seed)
+    rows, width = int(random.choice([1, 7, 90])), int(random.choice([1, 30, 4097]))
+    density = random.choice([0, 0.05, 0.5, 1]) * min(1, 400 / (rows * width))
+    x = matrix(rows, width, density, seed).toarray()
+    if seed % 2:
+        x[:, random.integers(width)] = 1
+    x = scipy.sparse.csr_array(x)
+    return x, parts_of(x, device, wide=seed % 3 == 0), OUTPUTS[seed % len(OUTPUTS)]
 
 
-def test_gathering_rows(backend):
+def parts_of(x, device, wide=False):
+    kind = torch.int64 if wide else torch.int32
+    offsets, columns = (torch.tensor(a, dtype=kind, device=device) for a in (x.indptr, x.indices))
+    return Csr(offsets, columns, torch.tensor(x.data, device=device), x.shape[1])
+
+
+def assert_sums(backend, actual, used, expected):
+    """The rows in use, and after them only padding."""
+    rows, values = actual.rows.cpu().numpy(), actual.values.cpu().numpy()
+    assert actual.is_distinct != backend.pads
+    np.testing.assert_array_equal(rows[: len(used)], used)
+    np.testing.assert_allclose(values[: len(used)], expected[used], atol=1e-4, rtol=1e-4)
+    assert len(rows) == len(used) or backend.pads
+    assert (rows[len(used) :] == used[-1:]).all() and not values[len(used) :].any()
+
+
+def test_gathering_rows(place):
+    backend, device = place
     for seed in SEEDS:
-        x, parts, _ = case(seed)
-        rows = np.random.default_rng(seed).integers(x.shape[0], size=seed)
-        stored = StoredRows(x.indptr.astype(np.int64), parts.columns, parts.values, parts.width)
+        x = case(seed, device)[0]
+        rows = np.random.default_rng(seed).integers(x.shape[0], size=[0, 1, 5, 300][seed % 4])
+        rows = rows if x.nnz < 50 * x.shape[0] else rows[:3]
+        stored = StoredRows(x.indptr.astype(np.int64), *parts_of(x, device)[1:])
         gathered = backend.gather_rows(stored, rows).as_layout("dense")
-        np.testing.assert_array_equal(gathered, x.toarray()[rows])
+        np.testing.assert_array_equal(gathered.cpu(), x.toarray()[rows])
 
 
-def test_product_gradient_and_compaction(backend):
+def test_product_gradient_and_compaction(place):
+    backend, device = place
     for seed in SEEDS:
-        x, parts, outputs = case(seed)
+        x, parts, outputs = case(seed, device)
         table, upstream = torch.randn(x.shape[1], outputs), torch.randn(x.shape[0], outputs)
         used = np.unique(x.indices)
         backend.check(parts)
-        np.testing.assert_allclose(backend.multiply(parts, table), x @ table.numpy(), atol=1e-4)
+        product = backend.multiply(parts, table.to(device))
+        np.testing.assert_allclose(product.cpu(), x @ table.numpy(), atol=1e-4)
 
-        gradient = backend.gradient(parts, upstream)
-        expected = (x.T @ upstream.numpy())[used]
-        np.testing.assert_array_equal(gradient.rows, used)
-        np.testing.assert_allclose(backend.multiply_out(gradient), expected, atol=1e-4)
+        gradient, expected = Product(parts, upstream.to(device)), x.T @ upstream.numpy()
+        assert_sums(backend, backend.multiply_out(gradient), used, expected)
+        np.testing.assert_allclose(backend.multiply_out_whole(gradient).cpu(), expected, atol=1e-4)
 
         rows, narrow = backend.compact(parts)
-        np.testing.assert_array_equal(rows, used)
-        np.testing.assert_array_equal(narrow.as_layout("dense"), x.toarray()[:, used])
+        narrow = narrow.as_layout("dense").cpu().numpy()
+        np.testing.assert_array_equal(rows.cpu()[: len(used)], used)
+        np.testing.assert_array_equal(narrow[:, : len(used)], x.toarray()[:, used])
+        assert narrow.shape[1] == len(rows) and not narrow[:, len(used) :].any()
 
 
-def test_summing_repeats(backend):
-    rows, values = torch.randint(9, (30,)), torch.randn(30, 8)
-    distinct, sums = backend.sum_repeats(rows, values, 9)
-    assert distinct.tolist() == sorted(set(rows.tolist()))
-    assert_close(sums, torch.zeros(9, 8).index_add(0, rows, values)[distinct])
+@pytest.mark.parametrize("shape", [(), (8,), (2, 3)])
+def test_summing_repeats(place, shape):
+    backend, device = place
+    rows, values = torch.randint(9, (100,)) * 2, torch.randn(100, *shape)
+    summed = backend.sum_repeats(Rows(rows.to(device), values.to(device), False), 20)
+    expected = torch.zeros(20, *shape).index_add(0, rows, values)
+    assert_sums(backend, summed, np.unique(rows), expected.numpy())
 
 
-@pytest.mark.parametrize(
-    "kind", [lazy.PlainRule, lazy.MomentumRule, lazy.AdagradRule, lazy.AdamRule]
-)
-def test_updates_equal_the_rule_on_whole_tensors(backend, kind):
+@pytest.mark.parametrize("kind", RULES)
+def test_updates_equal_the_rule_on_whole_tensors(place, kind):
+    backend, device = place
     rule = kind(lr=0.1, weight_decay=0.01, eps=1e-3, beta=0.8, beta2=0.9)
-    for seed in SEEDS:
-        x, parts, outputs = case(seed)
+    for seed in SEEDS[RULES.index(kind) :: 3]:
+        x, parts, outputs = case(seed, device)
         upstream = torch.randn(x.shape[0], outputs)
-        before = [torch.rand(x.shape[1], outputs) for _ in range(1 + len(rule.state))]
-        actual, whole = ([tensor.clone() for tensor in before] for _ in range(2))
-        backend.update(rule, backend.gradient(parts, upstream), actual[0], actual[1:])
-
         dense = torch.from_numpy(x.T @ upstream.numpy())
+        before = [torch.rand(x.shape[1], outputs) for _ in range(1 + len(rule.state))]
+        whole = [tensor.clone() for tensor in before]
         rule.apply(whole[:1], [dense], [[tensor] for tensor in whole[1:]])
         is_used = torch.from_numpy(np.isin(np.arange(x.shape[1]), x.indices))[:, None]
         expected = [torch.where(is_used, new, old) for new, old in zip(whole, before, strict=True)]
-        assert_close(actual, expected, atol=1e-5, rtol=1e-4)
+
+        terms = upstream[x.tocoo().row] * torch.from_numpy(x.data)[:, None]
+        repeats = Rows(parts.columns.long(), terms.to(device), is_distinct=False)
+        for gradient in Product(parts, upstream.to(device)), repeats:
+            actual = [tensor.to(device, copy=True) for tensor in before]
+            backend.update(rule, gradient, actual[0], actual[1:])
+            assert_close(actual, expected, atol=1e-5, rtol=1e-4, check_device=False)
+
+        actual = [tensor[:40].to(device, copy=True) for tensor in before]
+        backend.update_dense(rule, actual[:1], [dense[:40].to(device)], [[t] for t in actual[1:]])
+        assert_close(actual, [t[:40] for t in whole], atol=1e-5, rtol=1e-4, check_device=False)
 
 
-def test_each_tensor_gets_the_first_back_end_that_takes_it(sim):
+def test_each_tensor_gets_the_back_end_that_takes_it(sim):
     table = torch.ones(3, 2)
-    tensors = table, table.double(), table.T, table.to("cuda:1")
-    assert [backend_for(each).name for each in tensors] == ["numba", "torch", "torch", "torch"]
+    there = table.to("cuda:1")
+    tensors = table, table.double(), table.T, there, there.double(), there.T, table.to("cuda:0")
+
+    def names():
+        return " ".join(backend_for(each).name for each in tensors)
+
+    with using(triton_backend(), [there.device]):
+        assert names() == "numba torch torch triton torch torch torch"
+    assert names() == "numba torch torch torch torch torch torch"
 
 
 def test_a_new_rule_needs_no_kernel():

@@ -24,6 +24,14 @@ def test_allocations_and_transfers(sim):
     assert (sim.bytes_between_gpus, sim.synchronizations) == (16, 2)
 
 
+def test_launches_leave_out_views_allocations_and_the_cpu(sim):
+    x = torch.empty(4, device=G1).view(2, 2).T
+    torch.ones(2).exp()
+    assert sim.launches == 0
+    torch._foreach_add_([x.zero_(), x + 1], 1)
+    assert sim.launches == 3
+
+
 def test_copies_into_tensors_count(sim):
     source, target = torch.ones(4, device=G0), torch.zeros(4, device=G1)
     target.copy_(source)

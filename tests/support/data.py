@@ -3,6 +3,7 @@
 import functools
 
 import numpy as np
+import pytest
 import scipy.sparse
 import torch
 
@@ -45,3 +46,10 @@ def write_libsvm(path, x, labels):
     ]
     path.write_text("\n".join(lines) + "\n")
     return path
+
+
+def triton_backend():
+    pytest.importorskip("triton")
+    from trainer.backends.gpu import TritonBackend
+
+    return TritonBackend()

@@ -1,29 +1,21 @@
-"""The kernels that tables and loaders need. To add a back end, list it in `BACKENDS`."""
+"""The kernels that tables and loaders need, and the choice among them."""
 
-from torch import Tensor
-
-from trainer.backends.base import Backend, Loss, Plan, RowGradient, Rule, StoredRows
-from trainer.backends.cpu import NumbaBackend
-from trainer.backends.reference import TorchBackend
+from trainer.backends.base import Backend, Loss, Plan, Product, RowGradient, Rows, Rule, StoredRows
+from trainer.backends.choice import NUMBA, TORCH, backend_for, backend_named, name_of_backend, using
 
 __all__ = [
-    "BACKENDS",
+    "NUMBA",
+    "TORCH",
     "Backend",
     "Loss",
     "Plan",
+    "Product",
     "RowGradient",
+    "Rows",
     "Rule",
     "StoredRows",
     "backend_for",
+    "backend_named",
+    "name_of_backend",
+    "using",
 ]
-
-# In order of preference. torch's supports everything, so it comes last.
-BACKENDS: tuple[Backend, ...] = (NumbaBackend(), TorchBackend())
-
-
-def backend_for(*tensors: Tensor, rule: Rule | None = None) -> Backend:
-    """The first back end with kernels for these floating-point tensors, and for `rule`."""
-    for backend in BACKENDS[:-1]:
-        if backend.supports(tensors, rule):
-            return backend
-    return BACKENDS[-1]

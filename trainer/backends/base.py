@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from trainer.layouts import Csr
@@ -20,12 +21,28 @@ class StoredRows(NamedTuple):
     width: int
 
 
-class RowGradient(NamedTuple):
-    """The gradient of a table's `rows`, not yet multiplied out: `transposed @ upstream`."""
+class Product(NamedTuple):
+    """A table's gradient, not yet multiplied out: `matrix.T @ upstream`."""
 
-    rows: Tensor  # Sorted and distinct.
-    transposed: Csr | None  # None if `upstream` has each row's gradient already.
+    matrix: Csr
     upstream: Tensor
+
+
+class Rows(NamedTuple):
+    """A table's gradient, which is zero but for `rows`."""
+
+    rows: Tensor
+    values: Tensor
+    is_distinct: bool = True  # And sorted. If not, the values for a repeated row add up.
+
+    def as_product(self, height: int) -> Product:
+        count = len(self.rows)
+        offsets = torch.arange(count + 1, device=self.rows.device)
+        picks = Csr(offsets, self.rows, self.values.new_ones(count), height)
+        return Product(picks, self.values.reshape(count, self.values.shape[1:].numel()))
+
+
+RowGradient = Product | Rows
 
 
 @dataclass(frozen=True)
@@ -75,6 +92,9 @@ class Backend(abc.ABC):
     """`TorchBackend` is the reference, to which the tests hold every other."""
 
     name: ClassVar[str]
+    # To count distinct rows, the host must wait for a GPU. A back end that pads makes room for as
+    # many as there could be, and fills it with repeats of the last row, whose values are zero.
+    pads: ClassVar[bool] = False
 
     @abc.abstractmethod
     def supports(self, tensors: Sequence[Tensor], rule: Rule | None) -> bool:
@@ -97,12 +117,8 @@ class Backend(abc.ABC):
         """The distinct columns in order, and the matrix narrowed to just those."""
 
     @abc.abstractmethod
-    def gradient(self, matrix: Csr, upstream: Tensor) -> RowGradient:
-        """`matrix.T @ upstream`. Every sum has a fixed order, so that no bit varies."""
-
-    @abc.abstractmethod
-    def sum_repeats(self, rows: Tensor, values: Tensor, height: int) -> tuple[Tensor, Tensor]:
-        """The distinct `rows` of a table of that height, in order, and each one's summed values."""
+    def multiply_out(self, gradient: Product) -> Rows:
+        """The distinct rows in order. Every sum has a fixed order, so that no bit varies."""
 
     @abc.abstractmethod
     def update(
@@ -110,11 +126,34 @@ class Backend(abc.ABC):
     ) -> None:
         """Apply `rule` to the gradient's rows of `weight` and of each tensor in `state`."""
 
-    def multiply_out(self, gradient: RowGradient) -> Tensor:
-        """The gradient of each of its rows."""
-        if gradient.transposed is None:
-            return gradient.upstream
-        return self.multiply(gradient.transposed, gradient.upstream)
+    def multiply_out_whole(self, gradient: Product) -> Tensor:
+        """As a dense tensor."""
+        rows, values, _ = self.multiply_out(gradient)
+        height = gradient.matrix.width
+        if len(rows) == height:
+            return values
+        return values.new_zeros(height, values.shape[1]).index_copy_(0, rows, values)
+
+    def sum_repeats(self, gradient: Rows, height: int) -> Rows:
+        """The distinct rows in order, for a table of that height."""
+        product = gradient.as_product(height)
+        self.check(product.matrix)
+        summed = self.multiply_out(product)
+        shape = len(summed.rows), *gradient.values.shape[1:]
+        return summed._replace(values=summed.values.view(shape))
+
+    def without_repeats(self, gradient: Rows, height: int) -> Rows:
+        """As `sum_repeats`, but free when the rows already increase."""
+        rows = gradient.rows
+        if gradient.is_distinct or (not self.pads and (rows[1:] > rows[:-1]).all()):
+            return gradient._replace(is_distinct=True)
+        return self.sum_repeats(gradient, height)
+
+    def update_dense(
+        self, rule: Rule, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]]
+    ) -> None:
+        """As `rule.apply`, for tensors of any kind."""
+        rule.apply(weights, grads, state)
 
     def compiles_steps(self, rows: int, entries: float, outputs: int) -> bool:
         """Whether it has `train_linear`, and that is the quicker way for batches of this size."""

@@ -8,8 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.backends.base import Backend, RowGradient, Rule, StoredRows
-from trainer.layouts import Csr
+from trainer.backends.base import Backend, Product, RowGradient, Rows, Rule, StoredRows
+from trainer.layouts import Csr, row_sparse
 from trainer.placement.devices import upload
 
 
@@ -52,28 +52,29 @@ class TorchBackend(Backend):
         distinct, positions = matrix.columns.unique(return_inverse=True)
         return distinct.long(), matrix.with_columns(positions, len(distinct))
 
-    def gradient(self, matrix: Csr, upstream: Tensor) -> RowGradient:
+    def multiply_out(self, gradient: Product) -> Rows:
+        matrix, upstream = gradient
         ordered, order = matrix.columns.sort(stable=True)
         # The one wait for the host: it has to learn how many rows there are.
         distinct, counts = ordered.unique_consecutive(return_counts=True)
         offsets = F.pad(counts.cumsum(0), (1, 0))
         sources = matrix.row_numbers()[order].long()
         transposed = Csr(offsets, sources, matrix.values[order], len(upstream))
-        return RowGradient(distinct.long(), transposed, upstream)
+        return Rows(distinct.long(), self.multiply(transposed, upstream))
 
-    def sum_repeats(self, rows: Tensor, values: Tensor, height: int) -> tuple[Tensor, Tensor]:
-        shape = height, *values.shape[1:]
-        summed = torch.sparse_coo_tensor(
-            rows[None], values, shape, device=values.device, check_invariants=False
-        ).coalesce()
-        return summed.indices()[0], summed.values()
+    def sum_repeats(self, gradient: Rows, height: int) -> Rows:
+        shape = height, *gradient.values.shape[1:]
+        summed = row_sparse(*gradient, shape).coalesce()
+        return Rows(summed.indices()[0], summed.values())
 
     def update(
         self, rule: Rule, gradient: RowGradient, weight: Tensor, state: Sequence[Tensor]
     ) -> None:
-        rows = gradient.rows
+        if isinstance(gradient, Product):
+            gradient = self.multiply_out(gradient)
+        rows, values, _ = self.without_repeats(gradient, len(weight))
         weight_rows = weight.index_select(0, rows)
         state_rows = [tensor.index_select(0, rows) for tensor in state]
-        rule.apply([weight_rows], [self.multiply_out(gradient)], [[each] for each in state_rows])
+        rule.apply([weight_rows], [values], [[each] for each in state_rows])
         for tensor, updated in zip([weight, *state], [weight_rows, *state_rows], strict=True):
             tensor.index_copy_(0, rows, updated)

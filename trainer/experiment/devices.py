@@ -61,6 +61,7 @@ class Traffic(events.Callback):
 
     on_evaluation = on_run_start
 
+    @events.samples_steps  # Only steps on the CPU are ever passed over.
     def on_step(self, event: events.Step) -> None:
         self.total += self.simulation.bytes_between_gpus - self.mark
         self.steps += 1

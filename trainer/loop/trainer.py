@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from trainer.backends import backend_named, using
 from trainer.batches import Joiner
 from trainer.errors import ConfigError, PlacementError
 from trainer.events import Callback
@@ -84,7 +85,8 @@ class Trainer:
             )
         home = self.devices[0]
         module = ModelWithTask(model, task, _AUTOCAST[self.settings.precision], home.type)
-        with self._on_device():
+        with explaining_errors(self.devices), device_guard(home):
+            self._backend = backend_named(self.settings.backend, self.devices)
             self.strategy = kind(place(module, home), self.devices)
             if self.settings.compile:
                 self.strategy.compile()
@@ -196,7 +198,8 @@ class Trainer:
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
-        with device_guard(self.devices[0]), explaining_errors(self.devices):
+        devices = self.devices
+        with device_guard(devices[0]), explaining_errors(devices), using(self._backend, devices):
             yield
 
     def _checked(self) -> contextlib.AbstractContextManager[None]:

@@ -45,7 +45,7 @@ class FactorizationMachine(DeviceMixin):
     def _sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if x.layout == torch.strided:
             return x @ self.vectors.weight, x.square() @ self.vectors.weight.square()
-        used, rows = self.vectors.gather(x)
+        used, rows = self.vectors.gather(x, may_pad=True)
         squared = used._replace(values=used.values.square())
         return product(used, rows), product(squared, rows.square())
 

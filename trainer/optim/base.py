@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from trainer.backends import Plan, Rule
+from trainer.backends import Plan, Rule, backend_for
 from trainer.errors import ConfigError
 from trainer.tables import Table
 from trainer.uncompiled import uncompiled
@@ -105,7 +105,7 @@ class LazyOptimizer(_Optimizer):
                 (table or Table(weight)).update(rules[step], grad, tensors)
         for step, members in dense.items():  # Together, as a whole list takes one GPU launch.
             weights, grads, *states = map(list, zip(*members, strict=True))
-            rules[step].apply(weights, grads, states)
+            backend_for(weights[0]).update_dense(rules[step], weights, grads, states)
 
     def plan_step(self, plans: dict[Tensor, Plan]) -> None:
         """Count a step for these weights, and add its rule to their plans, for others to apply."""

@@ -6,9 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from trainer.layouts import coalesced
 from trainer.optim.base import LazyOptimizer
-from trainer.tables import sum_repeats
+from trainer.tables import scaled, sum_repeats
 
 log = logging.getLogger("trainer")
 
@@ -18,8 +17,7 @@ def scale_grads_(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
     dense = []
     for parameter in parameters:
         if (grad := parameter.grad) is not None and grad.is_sparse:
-            grad = sum_repeats(grad)
-            parameter.grad = coalesced(grad.indices(), grad.values() * factor, grad.shape)
+            parameter.grad = scaled(grad, factor)
         elif grad is not None:
             dense.append(grad)
     for grad in dense:
@@ -33,7 +31,7 @@ def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     for parameter in parameters:
         if (grad := parameter.grad) is not None and grad.is_sparse:
             parameter.grad = sum_repeats(grad)  # Repeated rows would spoil the norm.
-            stored.append(parameter.grad.values())
+            stored.append(parameter.grad._values())
         elif grad is not None:
             stored.append(grad)
     norm = torch.nn.utils.get_total_norm(stored)

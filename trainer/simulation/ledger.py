@@ -26,6 +26,7 @@ class Simulation:
         transferred_bytes: Their bytes. A sparse tensor counts its values and its indices.
         collective_bytes: Bytes of the GPU tensors that this process gave to `torch.distributed`.
         synchronizations: Times that the host would have waited for a GPU.
+        launches: Triton kernels, and GPU operators that do more than view or allocate memory.
         contexts: The devices on which CUDA would have made a context.
     """
 
@@ -38,6 +39,7 @@ class Simulation:
         self.transferred_bytes: Counter[tuple[str, str]] = Counter()
         self.collective_bytes = 0
         self.synchronizations = 0
+        self.launches = 0
         self.contexts: set[str] = set()
         self._live: Counter[int] = Counter()
         self._peak: Counter[int] = Counter()
@@ -115,6 +117,10 @@ class Simulation:
         self.refuse_if_forked()
         with self._lock:
             self.synchronizations += 1
+
+    def record_launch(self) -> None:
+        with self._lock:
+            self.launches += 1
 
     def _live_bytes(self, index: int) -> int:
         while self._freed:

@@ -49,6 +49,8 @@ def _run(op: Operator, arguments: Arguments, func: Any, args: Any, kwargs: Any) 
         world.simulation.record_wait()
     if world.thread.forced and world.thread.ambient is not None:
         index, loose = world.thread.ambient, False
+    if index != CPU and op.launches:
+        world.simulation.record_launch()
 
     try:
         if op.is_random:
@@ -79,6 +81,8 @@ def _run_foreach(op: Operator, arguments: Arguments, func: Any, args: Any, kwarg
         for i in range(len(args[0]))
     ]
     places = [_place(op, lane, _operands(lane)) for lane in lanes]
+    if any(index != CPU for index, _ in places):
+        world.simulation.record_launch()
     result = func(*args, **kwargs)
     for i, (lane, place) in enumerate(zip(lanes, places, strict=True)):
         _stamp_results(op, lane, result and result[i], place)

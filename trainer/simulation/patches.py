@@ -1,6 +1,7 @@
 """Everything that is replaced while a simulation runs, as {owner: {name: replacement}}."""
 
 import functools
+import importlib.util
 import inspect
 import logging
 import threading
@@ -19,7 +20,7 @@ Patches = dict[Any, dict[str, Any]]
 
 
 def patches() -> list[Patches]:
-    return [_cuda(), _tensors(), _threads(), _compiler(), _private()]
+    return [_cuda(), _tensors(), _threads(), _compiler(), _triton(), _private()]
 
 
 def _cuda() -> Patches:
@@ -110,6 +111,14 @@ def _compiler() -> Patches:
         torch: {"compile": skip},
         torch.nn.Module: {"compile": lambda module, *args, **kwargs: warn_once()},
     }
+
+
+def _triton() -> Patches:
+    if importlib.util.find_spec("triton") is None:
+        return {}
+    from trainer.simulation import kernels
+
+    return kernels.patches()
 
 
 def _private() -> Patches:

@@ -22,6 +22,12 @@ _WAITING = {
     *("nonzero", "masked_select", "bincount", "_coalesce"),  # The result's size depends on values.
     *("_unique", "_unique2", "unique_dim", "unique_consecutive", "unique_dim_consecutive"),
 }
+_BOOKKEEPING = {  # Like views, these give a GPU no work.
+    *("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided", "_unsafe_view"),
+    *("_sparse_coo_tensor_with_dims_and_tensors", "sparse_compressed_tensor", "_coalesced_"),
+    *("record_stream", "set_"),
+    *("is_coalesced", "is_pinned", "is_same_size", "sparse_dim", "dense_dim", "_nnz"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +39,7 @@ class Operator:
     may_be_on_host: frozenset[str]
     is_composite: bool
     is_random: bool
+    launches: bool
 
 
 class Operand(NamedTuple):
@@ -60,6 +67,7 @@ def operator(op: Any) -> Operator:
         may_be_on_host=frozenset(on_host),
         is_composite=internals.is_composite(op),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
+        launches=not (op.is_view or name in _BOOKKEEPING),
     )
 
 

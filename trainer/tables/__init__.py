@@ -1,6 +1,6 @@
 """Parameters that are read by rows, from lookup to update."""
 
-from trainer.tables.gradients import sum_repeats
+from trainer.tables.gradients import scaled, sum_repeats
 from trainer.tables.layers import TableLayer, leave_table_behind, reads_by_rows
 from trainer.tables.product import product
 from trainer.tables.remote import RemoteTable
@@ -13,5 +13,6 @@ __all__ = [
     "leave_table_behind",
     "product",
     "reads_by_rows",
+    "scaled",
     "sum_repeats",
 ]

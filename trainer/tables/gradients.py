@@ -1,30 +1,38 @@
 """A table's gradient in its three forms: not yet multiplied out, row-sparse, and dense."""
 
-import torch
 from torch import Tensor
 
-from trainer.backends import RowGradient, backend_for
-from trainer.layouts import row_sparse
+from trainer.backends import Product, Rows, backend_for
+from trainer.layouts import coalesced, row_sparse
 
 
-def as_sparse(gradient: RowGradient, weight: Tensor) -> Tensor:
-    values = backend_for(gradient.upstream).multiply_out(gradient)
-    return row_sparse(gradient.rows, values, weight.shape)
+def as_sparse(gradient: Product, weight: Tensor) -> Tensor:
+    return row_sparse(*backend_for(gradient.upstream).multiply_out(gradient), weight.shape)
 
 
-def as_dense(gradient: RowGradient, weight: Tensor) -> Tensor:
-    values = backend_for(gradient.upstream).multiply_out(gradient)
-    if len(values) == len(weight):
-        return values
-    return torch.zeros_like(weight).index_copy_(0, gradient.rows, values)
+def as_dense(gradient: Product, weight: Tensor) -> Tensor:
+    return backend_for(gradient.upstream).multiply_out_whole(gradient)
+
+
+def rows_of(gradient: Tensor) -> Rows:
+    """Autograd may drop the coalesced flag, and only the private accessors work without it."""
+    return Rows(gradient._indices()[0], gradient._values(), gradient.is_coalesced())
 
 
 def sum_repeats(gradient: Tensor) -> Tensor:
-    """`coalesce`, but free when the rows already increase, and faster on the CPU when not."""
+    """As `coalesce`, but faster. A back end that pads leaves repeats whose values are zero."""
     if gradient.is_coalesced() or gradient.sparse_dim() != 1:
         return gradient.coalesce()
-    # Autograd may drop the coalesced flag, and only the private accessors work without it.
-    rows, values = gradient._indices()[0], gradient._values()
-    if not (rows[1:] > rows[:-1]).all():
-        rows, values = backend_for(values).sum_repeats(rows, values, len(gradient))
-    return row_sparse(rows, values, gradient.shape)
+    rows = rows_of(gradient)
+    summed = backend_for(rows.values).without_repeats(rows, len(gradient))
+    return row_sparse(*summed, gradient.shape)
+
+
+def scaled(gradient: Tensor, factor: Tensor | float) -> Tensor:
+    """A sparse gradient times `factor`, in memory of its own."""
+    if gradient.sparse_dim() != 1 or not backend_for(gradient._values()).pads:
+        gradient = sum_repeats(gradient)  # It leaves less to multiply, unless it pads.
+    if gradient.is_coalesced():
+        return coalesced(gradient.indices(), gradient.values() * factor, gradient.shape)
+    rows, values, is_distinct = rows_of(gradient)
+    return row_sparse(rows, values * factor, is_distinct, gradient.shape)

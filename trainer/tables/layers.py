@@ -22,15 +22,15 @@ class TableLayer(nn.Module):
     remote_weight: Callable[[], Tensor] | None = None
     _remote_table: RemoteTable | None = None
 
-    def gather(self, x: Tensor) -> tuple[Csr, Tensor]:
-        """`x` narrowed to the columns that it uses, and their rows of `weight`."""
-        return (self._remote_table or Table(self.weight)).gather(Csr.of(x))
+    def gather(self, x: Tensor, may_pad: bool = False) -> tuple[Csr, Tensor]:
+        """`x` narrowed to the columns that it uses, and their rows of `weight`. See `Table`."""
+        return (self._remote_table or Table(self.weight)).gather(Csr.of(x), may_pad)
 
     @uncompiled  # The compiler cannot trace sparse tensors.
     def _multiply(self, x: Tensor) -> Tensor:
         """`x @ weight`, for a sparse `x`."""
         if self._remote_table is not None:
-            return product(*self.gather(x))
+            return product(*self.gather(x, may_pad=True))
         weight = self.weight
         if weight.is_leaf or self._has_copied_weight():
             return Table(weight).multiply(Csr.of(x))

@@ -7,23 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainer.backends import RowGradient, backend_for
+from trainer.backends import Product, backend_for
 from trainer.errors import DataError
 from trainer.layouts import Csr, row_sparse
 from trainer.tables.gradients import as_dense
 
 # Turns a weight's gradient into what autograd is given for it.
-Deliver = Callable[[RowGradient, Tensor], Tensor | None]
+Deliver = Callable[[Product, Tensor], Tensor | None]
 
 
-class _Product(torch.autograd.Function):
+class _Multiply(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, weight: Tensor, matrix: Csr, deliver: Deliver) -> Tensor:
         backend = backend_for(weight, matrix.values)
         backend.check(matrix)
         # Saved torch's way, so that changing the batch in place is noticed.
         ctx.save_for_backward(matrix.offsets, matrix.columns, matrix.values)
-        ctx.weight, ctx.width, ctx.backend, ctx.deliver = weight, matrix.width, backend, deliver
+        ctx.weight, ctx.width, ctx.deliver = weight, matrix.width, deliver
         return backend.multiply(matrix, weight)
 
     @staticmethod
@@ -32,7 +32,7 @@ class _Product(torch.autograd.Function):
             raise NotImplementedError("a sparse product has no second derivative; use dense input")
         offsets, columns, values = ctx.saved_tensors
         matrix = Csr(offsets, columns, values, ctx.width)
-        gradient = ctx.backend.gradient(matrix, upstream.contiguous())
+        gradient = Product(matrix, upstream.contiguous())
         return ctx.deliver(gradient, ctx.weight), None, None
 
 
@@ -51,7 +51,7 @@ def product(matrix: Csr, weight: Tensor, deliver: Deliver = as_dense) -> Tensor:
             per_sample_weights=matrix.values,
             include_last_offset=True,
         )
-    return _Product.apply(weight, matrix, deliver)
+    return _Multiply.apply(weight, matrix, deliver)
 
 
 def require_matching(columns: int, weight: Tensor) -> None:
@@ -63,13 +63,15 @@ def require_matching(columns: int, weight: Tensor) -> None:
 
 
 class TakeRows(torch.autograd.Function):
-    """Sorted, distinct rows of a weight. If it is `stored` on another device, only they travel."""
+    """Sorted rows of a weight. If it is `stored` on another device, only they travel."""
 
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, stored: Tensor, rows: Tensor) -> Tensor:
-        ctx.rows, ctx.shape = rows, weight.shape
+    def forward(
+        ctx: Any, weight: Tensor, stored: Tensor, rows: Tensor, is_distinct: bool
+    ) -> Tensor:
+        ctx.rows, ctx.is_distinct, ctx.shape = rows, is_distinct, weight.shape
         return stored.index_select(0, rows.to(stored.device)).to(weight.device)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
-        return row_sparse(ctx.rows, upstream, ctx.shape), None, None
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None, None]:
+        return row_sparse(ctx.rows, upstream, ctx.is_distinct, ctx.shape), None, None, None

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from trainer.backends import RowGradient, Rule, backend_for
-from trainer.layouts import Csr
+from trainer.backends import TORCH, Product, Rows, Rule, backend_for
+from trainer.layouts import Csr, row_sparse
 from trainer.placement.memory import prefer_huge_pages
-from trainer.tables.gradients import as_sparse, sum_repeats
+from trainer.tables.gradients import as_sparse, rows_of, sum_repeats
 from trainer.tables.product import TakeRows, product
 
 # While a table defers, its weight has it under this name. Tied layers thus all find the same one.
@@ -22,7 +22,7 @@ class Table:
     def __init__(self, weight: Tensor) -> None:
         self.weight = weight
         self.stored = weight  # Where its rows are read from.
-        self.pending: list[RowGradient] = []
+        self.pending: list[Product] = []
 
     # Lookup
 
@@ -30,16 +30,21 @@ class Table:
         """`matrix @ weight`, which gives the weight a row-sparse gradient."""
         return product(matrix, self.weight, _deliver)
 
-    def take_rows(self, rows: Tensor) -> Tensor:
-        """Sorted, distinct rows."""
-        return TakeRows.apply(self.weight, self.stored.detach(), rows)
+    def take_rows(self, rows: Tensor, is_distinct: bool = True) -> Tensor:
+        """`rows` must be sorted."""
+        return TakeRows.apply(self.weight, self.stored.detach(), rows, is_distinct)
 
-    def gather(self, matrix: Csr) -> tuple[Csr, Tensor]:
-        """`matrix` narrowed to the columns that it uses, and their rows of the weight."""
+    def gather(self, matrix: Csr, may_pad: bool = False) -> tuple[Csr, Tensor]:
+        """`matrix` narrowed to the columns that it uses, and their rows of the weight.
+
+        `may_pad` allows further columns, which it does not use, where they spare the host a wait.
+        """
         backend = backend_for(matrix.values)
+        if backend.pads and not may_pad:
+            backend = TORCH
         backend.check(matrix)
         rows, narrow = backend.compact(matrix)
-        return narrow, self.take_rows(rows)
+        return narrow, self.take_rows(rows, is_distinct=not backend.pads)
 
     # Pending gradients
 
@@ -55,7 +60,7 @@ class Table:
         finally:
             delattr(self.weight, _DEFERRING)
 
-    def take_gradient(self) -> Tensor | RowGradient | None:
+    def take_gradient(self) -> Tensor | Product | None:
         """`weight.grad` plus all that is pending, which then is pending no more."""
         pending, self.pending = self.pending, []
         grad = self.weight.grad
@@ -69,10 +74,10 @@ class Table:
     # Exchange
 
     def count_gradient_rows(self) -> int:
-        """The distinct rows in `weight.grad`, which must be row-sparse. Repeats are summed."""
+        """The rows in `weight.grad`, which must be row-sparse, after `sum_repeats`."""
         assert self.weight.grad is not None
         self.weight.grad = sum_repeats(self.weight.grad)
-        return self.weight.grad.indices().shape[1]
+        return len(rows_of(self.weight.grad).rows)
 
     def all_reduce_gradient(
         self, counts: Sequence[int], all_gather: Callable[[Tensor], list[Tensor]]
@@ -88,27 +93,27 @@ class Table:
         rows = torch.zeros(most, dtype=torch.long, device=weight.device)
         values = weight.new_zeros(most, *weight.shape[1:])
         if weight.grad is not None:
-            own = weight.grad.indices().shape[1]
-            rows[:own], values[:own] = weight.grad.indices()[0], weight.grad.values()
+            own = rows_of(weight.grad)
+            rows[: len(own.rows)], values[: len(own.rows)] = own.rows, own.values
         if most:
             rows, values = from_all_ranks(rows), from_all_ranks(values)
-        joined = torch.sparse_coo_tensor(
-            rows[None], values, weight.shape, device=weight.device, check_invariants=False
-        )
-        weight.grad = sum_repeats(joined)
+        weight.grad = sum_repeats(row_sparse(*Rows(rows, values, is_distinct=False), weight.shape))
 
     # The update, and the state that it keeps
 
-    def update(self, rule: Rule, gradient: Tensor | RowGradient, state: Sequence[Tensor]) -> None:
+    def update(self, rule: Rule, gradient: Tensor | Product, state: Sequence[Tensor]) -> None:
         """Apply `rule` to the rows that a sparse gradient holds, and to no other."""
         tensors = [self.weight, *state]
-        if isinstance(gradient, Tensor):
-            gradient, tensors = _by_rows(sum_repeats(gradient), tensors)
+        if isinstance(gradient, Product):
+            backend = backend_for(*tensors, gradient.upstream, rule=rule)
+            backend.update(rule, gradient, self.weight, state)
+            return
+        rows, tensors = _by_rows(gradient, tensors)
         if self.weight.is_complex():  # As torch's optimizers do, take each part for a weight.
-            gradient = gradient._replace(upstream=torch.view_as_real(gradient.upstream))
+            rows = rows._replace(values=torch.view_as_real(rows.values.resolve_conj()))
             tensors = [torch.view_as_real(tensor) for tensor in tensors]
-        backend = backend_for(*tensors, gradient.upstream, rule=rule)
-        backend.update(rule, gradient, tensors[0], tensors[1:])
+        backend = backend_for(*tensors, rows.values, rule=rule)
+        backend.update(rule, rows, tensors[0], tensors[1:])
 
     def new_state(self, start: Tensor | float) -> Tensor:
         """An optimizer's tensor for this weight, filled with a number or with saved values."""
@@ -118,7 +123,7 @@ class Table:
         return state.fill_(complex(start, start) if state.is_complex() else start)
 
 
-def _deliver(gradient: RowGradient, weight: Tensor) -> Tensor | None:
+def _deliver(gradient: Product, weight: Tensor) -> Tensor | None:
     """Leave the gradient with the weight's table if that defers, or else give it to autograd."""
     table = getattr(weight, _DEFERRING, None)
     if table is None or _is_watched(weight):
@@ -133,14 +138,15 @@ def _is_watched(weight: Tensor) -> bool:
     return has_hooks or not torch.autograd._is_checkpoint_valid()
 
 
-def _by_rows(grad: Tensor, tensors: list[Tensor]) -> tuple[RowGradient, list[Tensor]]:
-    """A coalesced gradient as rows, with the tensors viewed so that those are their rows."""
-    indices, values = grad.indices(), grad.values().contiguous()
+def _by_rows(grad: Tensor, tensors: list[Tensor]) -> tuple[Rows, list[Tensor]]:
+    """A sparse gradient as rows, with the tensors viewed so that those are their rows."""
     depth = grad.sparse_dim()
     if depth == 1:
-        return RowGradient(indices[0], None, values), tensors
+        rows = rows_of(grad)
+        return rows._replace(values=rows.values.contiguous()), tensors
     # It holds single elements, not rows: treat each as a row of one.
-    strides = torch.tensor(tensors[0].stride()[:depth], device=indices.device)
-    rows = (indices * (strides // strides[-1])[:, None]).sum(0)
+    grad = grad.coalesce()
+    strides = torch.tensor(tensors[0].stride()[:depth], device=grad.device)
+    places = (grad.indices() * (strides // strides[-1])[:, None]).sum(0)
     flat = [tensor.view(-1, *grad.shape[depth:]) for tensor in tensors]
-    return RowGradient(rows, None, values), flat
+    return Rows(places, grad.values().contiguous()), flat

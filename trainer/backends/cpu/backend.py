@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from types import ModuleType
 from typing import final
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.backends.base import Backend, Loss, Plan, RowGradient, Rule, StoredRows
+from trainer.backends.base import Backend, Loss, Plan, Product, RowGradient, Rows, Rule, StoredRows
 from trainer.backends.cpu.threads import launch
 from trainer.errors import DataError
 from trainer.layouts import Csr
@@ -46,51 +47,34 @@ class NumbaBackend(Backend):
             )
 
     def multiply(self, matrix: Csr, dense: Tensor) -> Tensor:
-        offsets, columns, values = _arrays(matrix)
-        width = dense.shape[1]
-        out = np.empty((len(offsets) - 1, width), np.float32)
-        launch(_kernels().multiply, offsets, width, offsets, columns, values, _array(dense), out)
-        return torch.from_numpy(out)
+        return torch.from_numpy(_multiply(_arrays(matrix), _array(dense)))
 
     def compact(self, matrix: Csr) -> tuple[Tensor, Csr]:
         distinct, positions = _kernels().rank_columns(_int32(matrix.columns), matrix.width)
         narrow = matrix.with_columns(torch.from_numpy(positions), len(distinct))
         return torch.from_numpy(distinct), narrow
 
-    def gradient(self, matrix: Csr, upstream: Tensor) -> RowGradient:
-        kernels = _kernels()
-        offsets, columns, values = _arrays(matrix)
-        distinct, positions = kernels.rank_columns(columns, matrix.width)
-        rows, narrow = torch.from_numpy(distinct), (offsets, positions, values, len(distinct))
-        if upstream.shape[1] == 1:  # Adding up single floats is cheaper than transposing.
-            sums = kernels.sum_columns(*narrow, _array(upstream).ravel())
-            return RowGradient(rows, None, torch.from_numpy(sums[:, None]))
-        transposed = Csr.from_arrays(kernels.transpose(*narrow), len(offsets) - 1)
-        return RowGradient(rows, transposed, upstream)
-
-    def sum_repeats(self, rows: Tensor, values: Tensor, height: int) -> tuple[Tensor, Tensor]:
-        count = len(rows)
-        picks = Csr(torch.arange(count + 1), rows, values.new_ones(count), height)
-        self.check(picks)
-        summed = self.gradient(picks, values.view(count, -1))
-        return summed.rows, self.multiply_out(summed).view(-1, *values.shape[1:])
+    def multiply_out(self, gradient: Product) -> Rows:
+        rows, transposed, upstream = _transpose(gradient)
+        values = upstream if transposed is None else _multiply(transposed, upstream)
+        return Rows(torch.from_numpy(rows), torch.from_numpy(values))
 
     def update(
         self, rule: Rule, gradient: RowGradient, weight: Tensor, state: Sequence[Tensor]
     ) -> None:
-        rows = np.ascontiguousarray(gradient.rows.numpy())
+        if isinstance(gradient, Product):
+            rows, transposed, upstream = _transpose(gradient)
+        else:
+            gradient = self.without_repeats(gradient, len(weight))
+            rows = np.ascontiguousarray(gradient.rows.numpy())
+            # These rows may be a user's, from any sparse gradient.
+            if not _kernels().are_within(rows, len(weight)):
+                raise DataError(f"a sparse gradient names a row outside 0..{len(weight) - 1}")
+            transposed, upstream = None, _matrix(gradient.values)
         if not len(rows):
             return
-        settings, tables = _encode(Plan([rule], [weight, *state]))
-        if gradient.transposed is None:
-            # These rows may be a user's, from any sparse gradient.
-            if not _kernels().are_within(rows, len(tables[0])):
-                raise DataError(f"a sparse gradient names a row outside 0..{len(weight) - 1}")
-            transposed = _identity(len(rows))
-        else:
-            transposed = _arrays(gradient.transposed)
-        upstream = _matrix(gradient.upstream)
-        arguments = rows, *transposed, upstream, settings, tables
+        transposed = transposed or _identity(len(rows))
+        arguments = rows, *transposed, upstream, *_encode(Plan([rule], [weight, *state]))
         launch(_update().update, transposed[0], upstream.shape[1], *arguments)
         torch.autograd.graph.increment_version(weight)
 
@@ -145,6 +129,24 @@ def _update() -> ModuleType:
     return update
 
 
+def _multiply(matrix: Arrays, dense: np.ndarray) -> np.ndarray:
+    offsets, width = matrix[0], dense.shape[1]
+    out = np.empty((len(offsets) - 1, width), np.float32)
+    launch(_kernels().multiply, offsets, width, *matrix, dense, out)
+    return out
+
+
+def _transpose(gradient: Product) -> tuple[np.ndarray, Arrays | None, np.ndarray]:
+    """The table's rows, and two factors of their gradient. None stands for the identity."""
+    kernels, upstream = _kernels(), _array(gradient.upstream)
+    offsets, columns, values = _arrays(gradient.matrix)
+    rows, positions = kernels.rank_columns(columns, gradient.matrix.width)
+    narrow = offsets, positions, values, len(rows)
+    if upstream.shape[1] == 1:  # Adding up single floats is cheaper than transposing.
+        return rows, None, kernels.sum_columns(*narrow, upstream.ravel())[:, None]
+    return rows, kernels.transpose(*narrow), upstream
+
+
 def _encode(plan: Plan) -> tuple[np.ndarray, Arrays]:
     tensors = [_matrix(tensor) for tensor in plan.tensors]
     tensors += tensors[:1] * (3 - len(tensors))  # Stand-ins that the rule does not touch.
@@ -165,7 +167,7 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 def _matrix(tensor: Tensor) -> np.ndarray:
     array = _array(tensor)
-    return array.reshape(len(array), -1)
+    return array.reshape(len(array), math.prod(array.shape[1:]))
 
 
 def _int32(indices: Tensor) -> np.ndarray:

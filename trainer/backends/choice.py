@@ -1,0 +1,71 @@
+"""Which back end runs: numba on the CPU, the run's choice on a GPU, and torch for all else."""
+
+import contextlib
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from trainer.backends.base import Backend, Rule
+from trainer.backends.check import require_agreement
+from trainer.backends.cpu import NumbaBackend
+from trainer.backends.reference import TorchBackend
+from trainer.errors import ConfigError
+
+NUMBA, TORCH = NumbaBackend(), TorchBackend()
+# Newest last. All threads share it, as autograd and replicas have their own.
+_choices: list[tuple[Backend, Sequence[torch.device]]] = []
+
+
+def backend_for(*tensors: Tensor, rule: Rule | None = None) -> Backend:
+    """The back end to use for these floating-point tensors, and for `rule`."""
+    preferred = NUMBA if tensors[0].is_cpu else _chosen_for(tensors[0].device)
+    return preferred if preferred.supports(tensors, rule) else TORCH
+
+
+def _chosen_for(device: torch.device) -> Backend:
+    for backend, devices in _choices[::-1]:
+        if device in devices:
+            return backend
+    return TORCH
+
+
+@contextlib.contextmanager
+def using(backend: Backend, devices: Sequence[torch.device]) -> Iterator[None]:
+    _choices.append((backend, devices))
+    try:
+        yield
+    finally:
+        _choices.remove((backend, devices))
+
+
+def name_of_backend(setting: str, device: torch.device) -> str:
+    """What `trainer.backend` means on this device."""
+    if device.type == "cpu":
+        return NUMBA.name
+    # Triton is not yet known to win, and a process cannot recover from a bad kernel.
+    return TORCH.name if setting == "auto" else setting
+
+
+def backend_named(setting: str, devices: Sequence[torch.device]) -> Backend:
+    """For a value of `trainer.backend`. Triton's is first checked on each device."""
+    name = name_of_backend(setting, devices[0])
+    if name != "triton":
+        return NUMBA if name == NUMBA.name else TORCH
+    try:
+        from trainer.backends.gpu import TritonBackend
+    except ModuleNotFoundError as error:
+        raise ConfigError(
+            f"trainer.backend is 'triton', but {error.name} is not installed. It comes with "
+            "torch's CUDA builds for Linux; run pip install triton, or set trainer.backend=torch."
+        ) from error
+    for device in devices:
+        _check_once(TritonBackend, device, torch.cuda.get_device_name(device))
+    return TritonBackend()
+
+
+@functools.cache
+def _check_once(kind: type[Backend], device: torch.device, device_name: str) -> None:
+    """One index may stand for several GPUs in a process's life, so the name is part of the key."""
+    require_agreement(kind(), device)

@@ -1,0 +1,85 @@
+"""Triton's kernels, run by its interpreter on the host memory behind simulated tensors."""
+
+import threading
+from typing import Any
+
+import numpy as np
+import triton.language as tl
+from torch import Tensor
+from triton.runtime import interpreter
+from triton.runtime.jit import JITFunction
+
+from trainer.simulation import internals
+from trainer.simulation.ledger import device_name
+from trainer.simulation.rules import misplaced
+from trainer.simulation.state import world
+from trainer.simulation.tags import index_of, stamp, tag_of, tensors_in
+
+_lock = threading.Lock()  # The interpreter patches `triton.language`, and has one program id.
+
+
+def patches() -> dict[Any, dict[str, Any]]:
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch_tensor_for_loops(tensor: type, scope: Any) -> None:
+        """Triton 3.6 calls `int` on an array of one number, which NumPy no longer allows."""
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    return {
+        JITFunction: {"run": _launch, "__call__": _call},
+        interpreter: {"_patch_lang_tensor": patch_tensor_for_loops},
+    }
+
+
+def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> None:
+    if warmup:
+        return
+    index = world.thread.current
+    for name, value in (dict(zip(kernel.arg_names, args, strict=False)) | kwargs).items():
+        for tensor in tensors_in([value]):
+            _require_on(index, kernel.__name__, name, tensor)
+    world.simulation.open_context(index, "kernel")
+    world.simulation.record_launch()
+
+    # A GPU gives no warning of NaN or overflow, and masked lanes may hold either.
+    with _lock, internals.no_function_modes(), np.errstate(all="ignore"):
+        args = _as_pointers(args)
+        kwargs = {name: _as_pointers(value) for name, value in kwargs.items()}
+        # For Triton's own library, whose functions a kernel calls as it does its own.
+        library = interpreter._patch_lang(tl.sum.fn)
+        try:
+            interpreter.GridExecutor(_interpreted(kernel), kernel.arg_names, grid)(*args, **kwargs)
+        finally:
+            library.restore()
+
+
+def _call(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """From within a kernel. The interpreter's own way would patch the language for good."""
+    return _interpreted(function)(*args, **kwargs)
+
+
+def _interpreted(function: Any) -> Any:
+    known = interpreter.InterpretedFunction.rewritten_fn.get(function.fn)
+    return known or interpreter.InterpretedFunction(function.fn).rewrite()
+
+
+def _require_on(index: int, kernel: str, name: str, tensor: Tensor) -> None:
+    if tag_of(tensor).loose:
+        stamp(tensor, index)
+    if index_of(tensor) != index:
+        raise misplaced(
+            f"The Triton kernel {kernel} runs on the current GPU, {device_name(index)}, "
+            "but got a tensor from elsewhere.",
+            "Launch it within `with torch.cuda.device(x.device)`, with all its tensors there.",
+            **{name: tensor},
+        )
+
+
+def _as_pointers(value: Any) -> Any:
+    """Given tensors, the interpreter would copy each one's whole storage there and back."""
+    if isinstance(value, Tensor):
+        return interpreter._implicit_cvt(value)
+    if type(value) is tuple:
+        return tuple(map(_as_pointers, value))
+    return value
