@@ -11,6 +11,7 @@ import functools
 import math
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import numpy as np
@@ -25,6 +26,7 @@ from vowpalwabbit import Workspace
 import trainer
 
 TRAINING_ROWS, MOST_PASSES = 180_000, 3
+WIDTHS = 47_236, 1_000_000
 
 
 def ours(x, y, rate, batch_size):
@@ -84,6 +86,24 @@ def vowpal_wabbit(path, width, rate):
         yield seconds, weights[:-1], weights[-1]
 
 
+def epoch_seconds(width):
+    """Of a whole `fit` or `partial_fit` of one shuffled epoch, in the median of nine rounds."""
+    x, y = (part[:TRAINING_ROWS] for part in make_data(width))
+    dataset, task = trainer.SparseDataset(x, y), trainer.tasks.Classification()
+
+    def our_epoch():
+        loader = trainer.SparseLoader(dataset, 256, shuffle=True)
+        model = trainer.models.Linear(width, 1)
+        trainer.Trainer(model, task, device_ids=[], max_epochs=1).fit(loader)
+
+    def their_epoch():
+        next(scikit_learn(x, y, rate=0.1))
+
+    rounds = [[timeit.timeit(run, number=1) for run in (our_epoch, their_epoch)] for _ in range(10)]
+    our_time, their_time = np.median(rounds[1:], axis=0)  # The first compiles the kernels.
+    return f"{width:,}", f"{our_time:.3f}", f"{their_time:.3f}", f"{their_time / our_time:.2f}x"
+
+
 def race(width, folder):
     x, y = make_data(width)
     train, test = (x[:TRAINING_ROWS], y[:TRAINING_ROWS]), (x[TRAINING_ROWS:], y[TRAINING_ROWS:])
@@ -115,7 +135,9 @@ def race(width, folder):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = [row for width in (47_236, 1_000_000) for row in race(width, scratch)]
     print(f"{machine()}\n")
+    header = ["Features", "placed-trainer, seconds for an epoch", "SGDClassifier", "Speed-up"]
+    print_table(header, list(map(epoch_seconds, WIDTHS)))
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = [row for width in WIDTHS for row in race(width, scratch)]
     print_table(["Features", "Contender", "Goal", "Seconds to the goal", "Best loss"], rows)

@@ -12,11 +12,15 @@ import functools
 import gc
 import statistics
 
+import numpy as np
 import torch
 from benchmarks import baseline, peers, workload
 from benchmarks.report import geometric_mean, machine, print_table
 
+from trainer import simulate
+
 OURS, BASELINE = "placed-trainer", "Baseline"
+TRITON = f"{OURS}, Triton"
 TARGETS = {
     "Best hand-written loop in each cell": ["EmbeddingBag loop", "Dense-optimizer loop"],
     "FBGEMM fused embedding": ["FBGEMM"],
@@ -40,13 +44,38 @@ def check_same_update(cell, contenders):
 def measure(cell, contenders, rounds, seconds):
     """The median milliseconds for a step, by contender."""
     runners = {name: make(cell) for name, make in contenders.items()}
-    steps = {name: max(3, int(seconds / runner.run(2)[0])) for name, runner in runners.items()}
+    steps = dict.fromkeys(runners, 2)
+    for _ in range(2):  # Two steps are too few to judge a quick contender by.
+        for name, runner in runners.items():
+            steps[name] = max(3, int(seconds / runner.run(steps[name])[0]))
     times = {name: [] for name in runners}
     for _ in range(rounds):
         for name, runner in runners.items():
             gc.collect()
             times[name].append(runner.run(steps[name])[0] * 1e3)
     return {name: statistics.median(values) for name, values in times.items()}
+
+
+def count_launches(make, hidden):
+    """The launches and waits in a step on a simulated GPU. The batch size has no part in them."""
+    totals = []
+    for steps in (1, 1, 3):  # The first run checks the kernels.
+        with simulate(1) as simulation:
+            make(workload.Cell(hidden, 47_236, 2, torch.device("cuda:0"))).run(steps)
+        totals.append(np.array([simulation.launches, simulation.synchronizations]))
+    return (totals[2] - totals[1]) // 2
+
+
+def print_launches():
+    contenders = {TRITON: peers.OursWithTriton, f"{OURS}, torch": peers.Ours}
+    contenders |= {name: make for name, make in peers.PEERS.items() if name.endswith("loop")}
+    rows = [
+        [name, *count_launches(make, 0), *count_launches(make, 64)]
+        for name, make in contenders.items()
+    ]
+    print_table(
+        ["On a simulated GPU", "Logistic: launches", "waits", "MLP: launches", "waits"], rows
+    )
 
 
 def plot(results, path):
@@ -82,6 +111,8 @@ def main():
     contenders = {OURS: peers.Ours}
     if options.device.type == "cpu":
         contenders[f"{OURS}, twice the threads"] = peers.OursTwiceTheThreads
+    else:
+        contenders[TRITON] = peers.OursWithTriton
     for name, make in peers.PEERS.items():
         runs_here = options.device.type == "cpu" or name != "FBGEMM"
         if runs_here and (options.only is None or name in options.only):
@@ -107,6 +138,7 @@ def main():
             spread = f"{min(ratios):.2f}x to {max(ratios):.2f}x"
             summary.append([title, f"{geometric_mean(ratios):.2f}x", spread])
     print_table(["Speed-up over", "Geometric mean", "Range"], summary)
+    print_launches()
     if options.plot:
         plot(results, options.plot)
 

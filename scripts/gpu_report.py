@@ -1,4 +1,4 @@
-"""Run the tests that need real GPUs, then the main job on each placement, and print a report."""
+"""Run the tests that need real GPUs, and the main job on each placement; time both back ends."""
 
 import argparse
 import json
@@ -9,20 +9,26 @@ import tempfile
 from pathlib import Path
 
 import torch
+from bench_step import OURS, TRITON, check_same_update, measure
+from benchmarks import peers, workload
+from benchmarks.report import geometric_mean, print_table
 
+TINY = "data.rows=40", "data.batch_size=8", "model.hidden=[4]"
 ROOT = Path(__file__).resolve().parents[1]
 TOLERANCE = 1e-4
+WORTHWHILE = 1.1  # A smaller gain may be noise.
 
 
 def python(*arguments):
     return subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
 
 
-def run_tests():
-    done = python("-m", "pytest", "-m", "gpus", "-q", "--tb=no", "-rfE")
+def run_tests(selection):
+    """In a process for each back end, as a bad kernel spoils all that follows it."""
+    done = python("-m", "pytest", "-m", "gpus", "-k", selection, "--slow", "-q", "--tb=no", "-rfE")
     lines = done.stdout.splitlines()
     failures = [line for line in lines if line.startswith(("FAILED", "ERROR"))]
-    print(f"Real-GPU tests: {lines[-1]}", *failures[:20], sep="\n  ")
+    print(f"Real-GPU tests ({selection}): {lines[-1]}", *failures[:20], sep="\n  ")
     return done.returncode == 0
 
 
@@ -36,7 +42,7 @@ def test_loss(overrides):
         return json.loads(Path(folder, "metrics.json").read_text())["test"]["loss"]
 
 
-def run_jobs(count, extra):
+def run_jobs(count, backend, extra):
     placements = [
         "device_ids=[0]",
         "device_ids=[0] data.resident=false",
@@ -44,15 +50,37 @@ def run_jobs(count, extra):
     ]
     if count > 1:
         placements += ["device_ids=[1]", "device_ids=[1,0]", "device_ids=[1,0] strategy=ddp"]
-    expected, verdicts = test_loss(["device_ids=[]"]), []
-    print(f"Main job, test loss on the CPU: {expected}")
+    expected, verdicts = test_loss(["device_ids=[]", *extra]), []
+    print(f"Main job with trainer.backend={backend}; test loss on the CPU: {expected}")
     for placement in placements:
-        loss = test_loss([*placement.split(), *extra])
+        loss = test_loss([*placement.split(), f"trainer.backend={backend}", *extra])
         verdicts.append(
             {type(loss), type(expected)} == {float} and abs(loss - expected) < TOLERANCE
         )
         print(f"  {'ok    ' if verdicts[-1] else 'FAILED'} {placement}: {loss}", flush=True)
     return all(verdicts)
+
+
+def time_backends():
+    """Triton's speed-up over torch's kernels on the first GPU."""
+    contenders = {OURS: peers.Ours, TRITON: peers.OursWithTriton, "loop": peers.EmbeddingBagLoop}
+    rows, speed_ups = [], []
+    for cell in workload.cells(torch.device("cuda:0")):
+        check_same_update(cell, contenders)
+        times = measure(cell, contenders, rounds=3, seconds=0.3)
+        rows.append([cell, *(f"{ms:.3g}" for ms in times.values())])
+        speed_ups.append(times[OURS] / times[TRITON])
+    print_table(["Milliseconds for a step", "torch", "triton", "EmbeddingBag loop"], rows)
+    return geometric_mean(speed_ups)
+
+
+def advise(triton_passed):
+    if not triton_passed:
+        print("Set trainer.backend=torch: the checks of Triton's kernels did not all pass here.")
+        return
+    speed_up = time_backends()
+    choice = "triton" if speed_up >= WORTHWHILE else "torch"
+    print(f"Set trainer.backend={choice}: Triton's steps run at {speed_up:.2f}x the speed here.")
 
 
 def main():
@@ -61,12 +89,17 @@ def main():
     print(f"{platform.platform()}, Python {platform.python_version()}, torch {torch.__version__}")
     if parser.parse_args().simulate:
         print("SIMULATED: this says nothing about real GPUs.")
-        return run_jobs(2, ["simulate=true"])
+        # Triton's interpreter is slow, and no simulated timing is worth having.
+        brief = ["simulate=true", "trainer.max_steps=2", *TINY]
+        return all([run_jobs(2, "torch", ["simulate=true"]), run_jobs(2, "triton", brief)])
     if not (count := torch.cuda.device_count()):
         print("This torch sees no GPU, so there is nothing to check.")
         return False
     print(f"CUDA {torch.version.cuda}: {', '.join(map(torch.cuda.get_device_name, range(count)))}")
-    return all([run_tests(), run_jobs(count, [])])
+    torch_passed = all([run_tests("not triton"), run_jobs(count, "torch", [])])
+    triton_passed = all([run_tests("triton"), run_jobs(count, "triton", [])])
+    advise(triton_passed)
+    return torch_passed and triton_passed
 
 
 if __name__ == "__main__":

@@ -9,12 +9,14 @@ import itertools
 import logging
 import time
 import warnings
+from types import MappingProxyType
 
 import torch
 import torch.nn.functional as F
 from torch import nn
 
 import trainer
+import trainer.events
 from benchmarks.workload import LEARNING_RATE, make_data
 
 warnings.filterwarnings("ignore", "Sparse")
@@ -39,6 +41,7 @@ class Clock:
 
 class Ours:
     package = trainer
+    settings = MappingProxyType({})
 
     def __init__(self, cell):
         self.cell = cell
@@ -49,21 +52,32 @@ class Ours:
 
     def run(self, steps, warm_up=2):
         cell, clock = self.cell, Clock(self.cell.device, steps, warm_up)
-        trainer = self.package
+        package = self.package
 
-        class Timer(trainer.Callback):
+        class Timer(package.Callback):
+            """Like the progress bar, it need not hear of every step."""
+
+            samples_every = warm_up
+
+            @trainer.events.samples_steps
             def on_step(self, event):
                 clock.after(event.step)
+                self.samples_every = warm_up if event.step < warm_up else None
 
-        trainer.Trainer(
+        package.Trainer(
             self.model,
-            trainer.tasks.Classification(),
-            functools.partial(trainer.optim.Adagrad, lr=LEARNING_RATE),
+            package.tasks.Classification(),
+            functools.partial(package.optim.Adagrad, lr=LEARNING_RATE),
             [cell.device.index or 0] if cell.device.type == "cuda" else [],
             callbacks=[Timer()],
             max_steps=clock.total,
-        ).fit(trainer.SparseLoader(self.dataset, cell.batch_size, shuffle=True, seed=0))
+            **self.settings,
+        ).fit(package.SparseLoader(self.dataset, cell.batch_size, shuffle=True, seed=0))
         return clock.result(self.layer.weight)
+
+
+class OursWithTriton(Ours):
+    settings = MappingProxyType({"backend": "triton"})
 
 
 class OursTwiceTheThreads(Ours):

@@ -36,10 +36,11 @@ def train(
     lengths = stored[0][rows + 1] - stored[0][rows]
     height = len(tensors[0])
     if 2 * lengths.sum() >= height:
-        features = np.arange(height)
+        features = np.arange(height, dtype=np.int32)
     else:  # The cost has to follow the rows, so only their own features get a record.
         offsets, columns, values = kernels.gather_rows(*stored, rows)
         features, ranks = kernels.rank_columns(columns, height)
+        features = features.astype(np.int32)
         stored, rows = (offsets, ranks, values), np.arange(len(rows))
 
     fullest_batch = np.add.reduceat(lengths, np.arange(0, len(rows), batch_size)).max()
