@@ -96,7 +96,8 @@ def start_product(
 
     is_entry = entries < count
     key = find_rows(offsets, rows, entries)
-    tl.store(keys + entries, key, is_entry & (tl.program_id(1) == 0))
+    if tl.program_id(1) == 0:
+        tl.store(keys + entries, key, is_entry)
     is_tail = is_entry & (key == tl.max(key, 0))
     source = tl.load(columns + entries, is_tail, other=0)
     factor = tl.load(values + entries, is_tail, other=0.0)
@@ -125,9 +126,9 @@ def start_gradient(
     unsorted = tl.load(order + entries, is_entry, other=0)
     source = find_rows(offsets, rows, unsorted)
     factor = tl.load(values + unsorted)
-    is_writer = is_entry & (tl.program_id(1) == 0)
-    tl.store(sources + entries, source, is_writer)
-    tl.store(factors + entries, factor, is_writer)
+    if tl.program_id(1) == 0:
+        tl.store(sources + entries, source, is_entry)
+        tl.store(factors + entries, factor, is_entry)
 
     key = tl.load(keys + entries, is_entry, other=0)
     is_tail = is_entry & (key == tl.max(key, 0))
