@@ -1,4 +1,7 @@
-"""The bundled tasks' metrics. Imported on first use, as torchmetrics takes a second to load."""
+"""The bundled tasks' metrics as torchmetrics metrics, for users' own code and configs.
+
+The tasks themselves use `default_metrics.py`, which is quicker to import.
+"""
 
 import torch
 from torch import Tensor

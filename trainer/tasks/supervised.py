@@ -12,6 +12,14 @@ from trainer.backends import Loss
 from trainer.batches import Batch
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
+from trainer.tasks.default_metrics import (
+    AUROC,
+    BinaryAccuracy,
+    MicroF1,
+    MulticlassAccuracy,
+    PrecisionAt,
+    RootMeanSquaredError,
+)
 
 log = logging.getLogger("trainer")
 
@@ -137,11 +145,9 @@ class Classification(_Weighted):
         return probabilities[:, 1] if logits.shape[1] == 2 and logits.dim() == 2 else probabilities
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
-        from trainer.tasks import metrics
-
-        return (
-            metrics.for_two_classes() if scores.dim() == 1 else metrics.for_classes(scores.shape[1])
-        )
+        if scores.dim() == 1:
+            return {"accuracy": BinaryAccuracy(), "auroc": AUROC()}
+        return {"accuracy": MulticlassAccuracy()}
 
 
 def _is_binary(outputs: Tensor) -> bool:
@@ -181,9 +187,8 @@ class Multilabel(_Weighted):
         return predictions.double().sigmoid()
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
-        from trainer.tasks import metrics
-
-        return metrics.for_label_sets()
+        precisions = {f"precision_at_{k}": PrecisionAt(k) for k in (1, 3, 5)}
+        return {**precisions, "micro_f1": MicroF1()}
 
 
 class Regression(Supervised):
@@ -233,6 +238,4 @@ class Regression(Supervised):
         return values * self.target_scale + self.target_mean
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
-        from trainer.tasks import metrics
-
-        return metrics.for_values()
+        return {"rmse": RootMeanSquaredError()}
