@@ -20,6 +20,10 @@ class PlacementError(TrainerError, RuntimeError):
     """A tensor is on the wrong device, or a device cannot be used."""
 
 
+class AbsentDeviceError(PlacementError):
+    """A well-formed GPU id that this machine does not have."""
+
+
 class CheckpointError(TrainerError, RuntimeError):
     """A checkpoint cannot be written, is damaged, or does not fit this run."""
 

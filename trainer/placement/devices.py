@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from trainer.errors import PlacementError
+from trainer.errors import AbsentDeviceError, PlacementError
 from trainer.placement.startup import require_kernels, why_cuda_cannot_start
 
 log = logging.getLogger("trainer")
@@ -17,10 +17,6 @@ log = logging.getLogger("trainer")
 DeviceLike = torch.device | str | int
 CPU = torch.device("cpu")
 INDEXLESS = ("cpu", "meta")
-
-
-class AbsentDeviceError(PlacementError):
-    """A well-formed GPU id that this machine does not have."""
 
 
 def parse_device(device: DeviceLike) -> torch.device:
