@@ -29,7 +29,8 @@ class FactorizationMachine(DeviceMixin):
         self.normalise = normalise
         self.linear = Linear(in_features, out_features)
         self.vectors = SparseLinear(in_features, out_features * factors, bias=False)
-        nn.init.normal_(self.vectors.weight, std=0.01)
+        if not self.vectors.weight.is_meta:  # There, normal_ would import torch's compiler.
+            nn.init.normal_(self.vectors.weight, std=0.01)
 
     def forward(self, x: Tensor) -> Tensor:
         linear = self.linear(x)
