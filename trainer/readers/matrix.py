@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.io
 import scipy.sparse
 
 from trainer.errors import DataError
@@ -92,6 +91,8 @@ def _read_matrix(path: Path) -> SparseRows:
 
 
 def _read_matrix_market(path: Path) -> Any:
+    import scipy.io  # Only this format needs it.
+
     with open_text(path, repair=", or end its name in .npz if scipy.sparse.save_npz wrote it") as f:
         text = f.read() + "\n"
     content = text.encode()
