@@ -5,7 +5,7 @@ import logging
 import sys
 
 from trainer.output import printable
-from trainer.parallel.launcher import global_rank
+from trainer.parallel.membership import global_rank
 
 
 class _Printer(logging.Handler):

@@ -20,7 +20,7 @@ from trainer.experiment.outcome import Outcome
 from trainer.experiment.schema import Config, parse
 from trainer.experiment.settling import settle
 from trainer.parallel import slurm
-from trainer.parallel.launcher import in_job
+from trainer.parallel.membership import in_job
 
 log = logging.getLogger("trainer")
 _PLACING = ("device_ids", "strategy", "processes", "simulate")

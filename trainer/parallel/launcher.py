@@ -1,4 +1,4 @@
-"""This process's place in a job that a launcher started, and joining that job."""
+"""Joining a job that a launcher started, on this rank's device."""
 
 import os
 import time
@@ -9,24 +9,9 @@ import torch
 import torch.distributed as dist
 
 from trainer.errors import ConfigError, TrainingError
+from trainer.parallel.membership import in_job, local_rank
 from trainer.placement import resolve_device_ids
 from trainer.placement.devices import CPU
-
-
-def in_job() -> bool:
-    """Whether a launcher such as torchrun started this process as a rank."""
-    return dist.is_initialized() or {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
-
-
-def local_rank() -> int:
-    """Where no launcher says otherwise, all ranks are taken to be on one machine."""
-    return int(os.environ.get("LOCAL_RANK", global_rank()))
-
-
-def global_rank() -> int:
-    if dist.is_initialized():
-        return dist.get_rank()
-    return int(os.environ["RANK"]) if in_job() else 0
 
 
 def rank_device(device_ids: Sequence[int] | None) -> torch.device:

@@ -25,7 +25,8 @@ from trainer.experiment.devices import (
 )
 from trainer.experiment.schema import Config
 from trainer.loop import Trainer
-from trainer.parallel.launcher import global_rank, join
+from trainer.parallel.launcher import join
+from trainer.parallel.membership import global_rank
 from trainer.parallel.strategies import strategy_named
 from trainer.placement import device_guard, randomness
 from trainer.placement.devices import CPU
