@@ -12,7 +12,7 @@ from trainer import events
 from trainer.errors import ConfigError
 from trainer.experiment.schema import Config
 from trainer.loop import Trainer
-from trainer.parallel.launcher import in_job, local_rank
+from trainer.parallel.membership import in_job, local_rank
 from trainer.placement import tensors_in
 from trainer.reporting.tables import show_table, size
 
