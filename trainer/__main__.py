@@ -3,7 +3,7 @@ import sys
 
 if __name__ == "__main__":
     try:
-        from trainer.cli import main  # Importing torch takes long enough for a Ctrl-C.
+        from trainer.cli import main  # Even this import takes long enough for a Ctrl-C.
 
         main()
     except KeyboardInterrupt:

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,6 +37,12 @@ def quoted(text: str) -> str:
     if re.fullmatch(r"/[\w/.-]*", text, re.ASCII):
         return text
     return QuotedString(text.replace("${", "\\${"), Quote.double).with_quotes()
+
+
+def allowing(paths: Iterable[str]) -> list[str]:
+    """The argument that vouches for these paths to code, if there are any."""
+    plain = [path if re.fullmatch(r"[\w.]+", path, re.ASCII) else quoted(path) for path in paths]
+    return [f"allow=[{','.join(dict.fromkeys(plain))}]"] if plain else []
 
 
 def _as_typed(text: str) -> str:
@@ -119,6 +125,13 @@ class Arguments:
 
     def sets(self, key: str) -> bool:
         return any(each.key_or_group == key for each in self.overrides)
+
+    def config_keys(self) -> list[str]:
+        """The keys that are set, apart from choices of a group and Hydra's own."""
+        keys = [
+            each.key_or_group for each in self.overrides if not (each.is_delete() or each.package)
+        ]
+        return [key for key in keys if key not in self.groups and not key.startswith("hydra")]
 
     def for_hydra(self) -> list[str]:
         """Overrides that work with or without a `+`. The schema, not Hydra, catches the typos."""

@@ -15,16 +15,15 @@ from omegaconf.errors import OmegaConfBaseException
 from yaml import YAMLError
 
 from trainer.cli import local_gpus
-from trainer.cli.arguments import Arguments
+from trainer.cli.arguments import Arguments, allowing
 from trainer.cli.bases import choose_base
-from trainer.cli.job import Failure, allowing, job
-from trainer.errors import TrainerError, UnnamedCodeError, suggest
+from trainer.cli.help import help_text, is_plain_help
+from trainer.cli.job import Failure, job
+from trainer.errors import AbsentDeviceError, TrainerError, UnnamedCodeError, suggest
 from trainer.experiment.notices import show_notices
-from trainer.experiment.run import run
 from trainer.experiment.schema import CONF
 from trainer.output import printable
-from trainer.parallel.launcher import global_rank
-from trainer.placement.devices import AbsentDeviceError
+from trainer.parallel.membership import global_rank
 
 
 def main() -> None:
@@ -59,11 +58,15 @@ def _compose_and_run(arguments: Arguments) -> None:
     if global_rank() > 0:
         overrides.append("hydra.run.dir=.")  # Only rank 0 has a folder, and this one exists.
     os.environ["TRAINER_RUN_NAME"] = f"{time.strftime('%Y-%m-%d_%H-%M-%S')}_{secrets.token_hex(3)}"
+    if is_plain_help(arguments):
+        print(help_text(name, overrides))
+        return
     local_gpus.remember()
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hand errors to us, unprinted.
     sys.argv[1:] = [*overrides, *arguments.flags]
     try:
-        return hydra.main(str(CONF), name, version_base="1.3")(job)()
+        hydra.main(str(CONF), name, version_base="1.3")(job)()
+        return
     except Failure as failure:
         cause: Any = failure.__cause__
     raise cause
@@ -72,7 +75,7 @@ def _compose_and_run(arguments: Arguments) -> None:
 def _passed_through_a_run(error: BaseException) -> bool:
     """Whether it came out of the user's own code, which may use Hydra or YAML too."""
     frames = traceback.walk_tb(error.__traceback__)
-    return any(frame.f_code is run.__code__ for frame, _ in frames)
+    return any(frame.f_globals.get("__name__") == "trainer.experiment.run" for frame, _ in frames)
 
 
 def _explain(error: Exception) -> str:

@@ -9,7 +9,7 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from trainer import tree
-from trainer.cli.bases import SAVED_RUN
+from trainer.cli.saved_run import SAVED_RUN
 from trainer.experiment.inheritance import GROUPS, Given, flatten
 from trainer.experiment.schema import CONF
 

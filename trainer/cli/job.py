@@ -1,12 +1,6 @@
-"""One job that Hydra has composed: a whole run, or one run of a sweep."""
+"""What Hydra calls with each config that it has composed. Up to here, torch is not imported."""
 
 import contextlib
-import math
-import re
-import shlex
-import sys
-import traceback
-from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -15,19 +9,8 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
-from trainer.checkpoint.folder import Checkpoints
-from trainer.cli import local_gpus
-from trainer.cli.arguments import quoted
-from trainer.cli.given import typed_overrides, what_was_given
-from trainer.cli.sweep import JobFile
-from trainer.errors import ConfigError, Interrupted, TrainerError
-from trainer.experiment.outcome import Outcome
-from trainer.experiment.run import run
-from trainer.experiment.stored import escaped, own_code
-from trainer.output import printable
-from trainer.parallel.launcher import global_rank
-
-_DIRECTIONS = {"minimize": "min", "maximize": "max"}
+from trainer.cli.loading import loading_torch
+from trainer.experiment import spelling
 
 
 class Failure(BaseException):
@@ -38,75 +21,22 @@ def job(composed: DictConfig) -> float | None:
     """Returns the monitored validation metric, for a sweeper to optimise."""
     hydra = HydraConfig.get()
     folder = Path(hydra.runtime.output_dir)
-    if hydra.mode != RunMode.MULTIRUN:
-        try:
-            return _run_on_record(composed, JobFile(folder, typed_overrides(hydra), None)).score
-        except Exception as error:
-            raise Failure from error
-        finally:
-            _remove_if_unused(folder)
+    if hydra.mode == RunMode.MULTIRUN:
+        with loading_torch():
+            from trainer.cli.running import run_in_sweep
 
-    local_gpus.restore(hydra.launcher.get("gpus_per_node"))
-    sweep_folder = Path(hydra.runtime.cwd, hydra.sweep.dir)
-    goal = getattr(hydra.sweeper.get("direction"), "name", None)  # Only Optuna's has one.
+        return run_in_sweep(composed, folder)
     try:
-        return _run_on_record(
-            composed, JobFile(folder, typed_overrides(hydra), sweep_folder), goal
-        ).score
+        unresolved: Any = OmegaConf.to_container(composed)
+        spelling.check_config(unresolved)
+        with loading_torch():
+            from trainer.cli.running import run_alone
+
+        return run_alone(composed, folder)
     except Exception as error:
-        # Optuna would give up the whole sweep at an exception, so a failure is the worst score.
-        is_mistake = isinstance(error, TrainerError)
-        print(
-            printable(f"Error: {error}") if is_mistake else traceback.format_exc(), file=sys.stderr
-        )
-        return -math.inf if goal == "maximize" else math.inf
-
-
-def _run_on_record(composed: DictConfig, file: JobFile, goal: str | None = None) -> Outcome:
-    try:
-        outcome = _run(composed, file.path.parent)
-        direction = outcome.monitor.direction if outcome.monitor else None
-        if goal and direction != _DIRECTIONS[goal]:
-            raise ConfigError(
-                f"hydra.sweeper.direction={goal}, but the run's goal is "
-                f"{outcome.monitor or 'none'}; make the two agree, and keep some validation data"
-            )
-    except (SystemExit, KeyboardInterrupt):
-        file.record(None, "stopped by a signal")
-        raise
-    except Exception as error:
-        file.record(None, (str(error).strip().splitlines() or [type(error).__name__])[-1])
-        raise
-    file.record(outcome)
-    return outcome
-
-
-def allowing(paths: Iterable[str]) -> list[str]:
-    """The argument that vouches for these paths to code, if there are any."""
-    plain = [path if re.fullmatch(r"[\w.]+", path, re.ASCII) else quoted(path) for path in paths]
-    return [f"allow=[{','.join(dict.fromkeys(plain))}]"] if plain else []
-
-
-def _run(composed: DictConfig, folder: Path) -> Outcome:
-    # Looked for before resolving, or a key that refers to it would take the blame.
-    if missing := sorted(
-        OmegaConf.missing_keys(OmegaConf.create(escaped(OmegaConf.to_container(composed))))
-    ):
-        raise ConfigError(f"{missing[0]} is not set; add {missing[0]}=VALUE")
-    plain: Any = OmegaConf.to_container(composed, resolve=True)
-    hydra = HydraConfig.get()
-    may_inherit = plain.get("resume") is not None or plain.get("checkpoint") is not None
-    given = what_was_given(hydra, looks_in_files=may_inherit)
-    try:
-        return run(plain, folder, given, Path(hydra.runtime.cwd))
-    except Interrupted:
-        if global_rank() == 0 and Checkpoints(folder).can_resume():
-            named = allowing([*own_code(plain).values(), *plain.get("allow", ())])
-            command = shlex.join(
-                ["python", "-m", "trainer", f"resume={quoted(str(folder))}", *named]
-            )
-            print(f"Stopped by a signal. Continue with:\n  {command}", file=sys.stderr)
-        raise
+        raise Failure from error
+    finally:
+        _remove_if_unused(folder)
 
 
 def _remove_if_unused(folder: Path) -> None:

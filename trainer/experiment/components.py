@@ -11,9 +11,8 @@ from hydra.utils import instantiate
 
 from trainer import tree
 from trainer.errors import ConfigError, suggest
+from trainer.experiment.spelling import HYDRA_KEYS, require_options
 from trainer.experiment.stored import require_named
-
-_SPECIAL = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 
 def locate(node: Any, key: str) -> Callable[..., Any]:
@@ -60,10 +59,7 @@ def check_keys(node: Any, key: str, siblings: Iterable[str] = ()) -> Callable[..
     target = locate(node, key)
     parameters = parameters_of(target)
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
-        for name in (name for name in node if name not in parameters and name not in _SPECIAL):
-            choices = [*parameters, *siblings]
-            hint = suggest(str(name), choices).replace("mean ", f"mean {key}.")
-            raise ConfigError(f"{key}.{name} is not an option of {node['_target_']}. {hint}")
+        require_options(node, key, [*parameters, *siblings])
     return target
 
 
@@ -71,7 +67,7 @@ def factory(node: Any, key: str) -> "functools.partial[Any]":
     """The target with its arguments, which are built in turn."""
     target = check_keys(node, key)
     make = _build_nested if node.get("_recursive_", True) else lambda value, _: value
-    options = {name: make(v, f"{key}.{name}") for name, v in node.items() if name not in _SPECIAL}
+    options = {name: make(v, f"{key}.{name}") for name, v in node.items() if name not in HYDRA_KEYS}
     return functools.partial(target, *make(node.get("_args_", []), f"{key}._args_"), **options)
 
 

@@ -14,8 +14,6 @@ from typing import Any, Literal, TypeVar
 
 from trainer.errors import ConfigError, require_whole_number, suggest
 from trainer.loop import Settings
-from trainer.parallel.strategies import strategy_named
-from trainer.placement.devices import check_device_ids
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed from a wheel, and beside it in a checkout.
@@ -75,6 +73,10 @@ class Config:
     top_labels: int | None = None
 
     def __post_init__(self) -> None:
+        # Imported late, so that keys can be looked up here without torch.
+        from trainer.parallel.strategies import strategy_named
+        from trainer.placement.devices import check_device_ids
+
         strategy_named(self.strategy)
         if self.device_ids is not None:
             check_device_ids(self.device_ids)
@@ -103,6 +105,8 @@ class Config:
 
     @property
     def is_distributed(self) -> bool:
+        from trainer.parallel.strategies import strategy_named
+
         return strategy_named(self.strategy).is_distributed
 
     def to_record(self) -> dict[str, Any]:
@@ -128,14 +132,8 @@ def _build(kind: type[T], values: Mapping[str, Any], prefix: str) -> T:
     hints = typing.get_type_hints(kind)
     checked: dict[str, Any] = {}
     for name, value in values.items():
+        require_field(kind, name, prefix)
         key = f"{prefix}{name}"
-        if key == "experiment":
-            raise ConfigError(
-                "the experiment's file must have '# @package _global_' as its very first line, "
-                "above any '---' and with no byte-order mark"
-            )
-        if name not in hints:
-            raise ConfigError(f"{key} is not a config key. {_hint(key, prefix, hints)}")
         hint = hints[name]
         if dataclasses.is_dataclass(hint) and isinstance(value, Mapping):
             checked[name] = _build(typing.cast(type, hint), value, f"{key}.")
@@ -148,7 +146,19 @@ def _build(kind: type[T], values: Mapping[str, Any], prefix: str) -> T:
     return kind(**checked)
 
 
-def _hint(key: str, prefix: str, siblings: Mapping[str, Any]) -> str:
+def require_field(kind: type, name: Any, prefix: str) -> None:
+    """Refuse a name that the dataclass `kind`, whose keys start with `prefix`, does not have."""
+    key, names = f"{prefix}{name}", [each.name for each in dataclasses.fields(kind)]
+    if key == "experiment":
+        raise ConfigError(
+            "the experiment's file must have '# @package _global_' as its very first line, "
+            "above any '---' and with no byte-order mark"
+        )
+    if name not in names:
+        raise ConfigError(f"{key} is not a config key. {_hint(key, prefix, names)}")
+
+
+def _hint(key: str, prefix: str, siblings: list[str]) -> str:
     """The right name in another place, as for max_epochs=3; or else the nearest name here."""
     places = [f"trainer.{each.name}" for each in dataclasses.fields(Settings)]
     places += [*(f"data.{name}" for name in DATA_KEYS), "optimizer.lr"]

@@ -1,6 +1,13 @@
 """The one training loop."""
 
+from typing import TYPE_CHECKING
+
+from trainer.exports import on_first_use
 from trainer.loop.settings import Settings
-from trainer.loop.trainer import Trainer
+
+if TYPE_CHECKING:
+    from trainer.loop.trainer import Trainer
+else:
+    __getattr__ = on_first_use(__name__, {"Trainer": "trainer"})
 
 __all__ = ["Settings", "Trainer"]

@@ -1,0 +1,52 @@
+"""The config that was saved with a run, as Hydra's primary config.
+
+That lets `--cfg` and interpolations see the saved keys. `experiment.inheritance` has the last word.
+"""
+
+from pathlib import Path
+from typing import Any
+
+from hydra.core.config_store import ConfigStore
+from omegaconf import OmegaConf
+
+from trainer.checkpoint.folder import Checkpoints, best_file, read_newest, read_summary
+from trainer.cli.arguments import Arguments, quoted
+from trainer.experiment.inheritance import needed_for_inference
+from trainer.experiment.schema import CONF
+from trainer.experiment.stored import escaped, stored_config
+
+SAVED_RUN = "saved_run"
+
+
+def for_resume(path: Path, arguments: Arguments) -> tuple[str, list[str]]:
+    """The config's name, and the override that keeps the run in its folder."""
+    saved = stored_config(read_newest(path, read_summary), path, _allowed(arguments))
+    run = Checkpoints.around(path)
+    folder = [f"hydra.run.dir={quoted(str(run.run))}"] if run else []
+    return _register(saved, arguments), folder
+
+
+def for_inference(checkpoint: Path, arguments: Arguments) -> str:
+    path = best_file(checkpoint)
+    saved = stored_config(read_summary(path), path, _allowed(arguments))
+    return _register(needed_for_inference(saved, arguments.value("mode")), arguments)
+
+
+def _allowed(arguments: Arguments) -> list[str]:
+    allowed = arguments.value("allow")
+    return allowed if isinstance(allowed, list) else []
+
+
+def _register(saved: dict[str, Any], arguments: Arguments) -> str:
+    base: Any = OmegaConf.to_container(OmegaConf.load(CONF / "config.yaml"))
+    for choice in base["defaults"]:
+        if isinstance(choice, dict) and not (group := next(iter(choice))).startswith("override"):
+            choice[group] = None
+            if arguments.sets(group):  # Chosen anew, so nothing of the old choice may remain.
+                saved.pop(group, None)
+    if arguments.sets("device_ids") or arguments.sets("strategy"):
+        saved.pop("processes", None)
+    if arguments.value("processes"):
+        saved.pop("device_ids", None)
+    ConfigStore.instance().store(SAVED_RUN, base | escaped(saved))
+    return SAVED_RUN
