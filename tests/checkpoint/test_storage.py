@@ -11,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from trainer import Placement, PlacementError, load_checkpoint, save_checkpoint, simulate
-from trainer.checkpoint import sealed
+from trainer.checkpoint import checksum, sealed
 from trainer.errors import CheckpointError
 
 G0, G1 = torch.device("cuda:0"), torch.device("cuda:1")
@@ -116,7 +116,7 @@ def test_every_flipped_bit_and_every_truncation_is_refused(path):
     )
     for damaged in (*flips, *(whole[:length] for length in range(len(whole))), whole + b"\0"):
         path.write_bytes(damaged)
-        with pytest.raises(sealed.DamagedError, match=r"file\.pt"):
+        with pytest.raises(checksum.DamagedError, match=r"file\.pt"):
             load_checkpoint(path)
 
 

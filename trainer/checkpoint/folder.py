@@ -4,14 +4,17 @@ import functools
 import itertools
 import logging
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint import sealed
-from trainer.checkpoint.storage import pack, read_on_host
+from torch import Tensor
+
+from trainer.checkpoint import checksum, sealed
+from trainer.checkpoint.storage import read_on_host
 from trainer.errors import CheckpointError
 from trainer.output import writing
+from trainer.placement import map_tensors
 
 log = logging.getLogger("trainer")
 Content = dict[str, Any]
@@ -23,24 +26,34 @@ def read_content(path: Path) -> Content:
     return read_on_host(path)[0]
 
 
+def read_mapped(path: Path) -> Content:
+    """For a look at a checkpoint, or to copy from it: its tensors stay in the file."""
+    return read_on_host(path, mapped=True)[0]
+
+
 def read_summary(path: Path) -> Content:
     """What a checkpoint says of its run, without the weights. A start needs it several times."""
     try:
-        status = path.stat()
+        stamp = checksum.stamp_of(path.stat())
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
-    return _summary(path.resolve(), status.st_ino, status.st_size, status.st_ctime_ns)
+    return _summary(path) if stamp is None else _cached_summary(path.resolve(), stamp)
+
+
+def _summary(path: Path) -> Content:
+    summary = {key: value for key, value in read_mapped(path).items() if key in _SUMMARY}
+    return map_tensors(Tensor.clone, summary)
 
 
 @functools.lru_cache(maxsize=1)
-def _summary(path: Path, *stamp: int) -> Content:
-    return {key: value for key, value in read_content(path).items() if key in _SUMMARY}
+def _cached_summary(path: Path, stamp: checksum.Stamp) -> Content:
+    return _summary(path)
 
 
 def read_if_whole(path: Path, read: Callable[[Path], Content] = read_content) -> Content | None:
     try:
         return read(path) if path.exists() else None
-    except sealed.DamagedError:
+    except checksum.DamagedError:
         return None
 
 
@@ -84,23 +97,33 @@ class Checkpoints:
         for leftover in self.folder.glob(f".*{sealed.PARTIAL}"):
             leftover.unlink()
 
-    def save(self, content: Mapping[str, Any], is_best: bool = False) -> None:
+    def save(self, packed: Content, is_best: bool = False) -> None:
+        """Write what `pack` has made."""
+        self._require_in_place()
+        try:
+            if is_best:  # First, so that last.pt never tells of a best.pt that is not there.
+                sealed.write(packed, self.best)
+                sealed.copy(self.best, self.last, before_replace=self._keep_previous)
+            else:
+                sealed.write(packed, self.last, before_replace=self._keep_previous)
+        except CheckpointError:
+            self._require_in_place()  # It may have gone in mid-write.
+            raise
+        self._has_saved = True
+
+    def _require_in_place(self) -> None:
         if self._has_saved and not self.run.exists():  # Going on would leave two half runs.
             raise CheckpointError(
                 f"{self.run} is gone. If it was moved, resume from its new place."
             )
-        packed, self._has_saved = pack(content), True
-        if is_best:  # First, so that last.pt never tells of a best.pt that is not there.
-            sealed.write(packed, self.best)
-        sealed.write(packed, self.last, before_replace=self._keep_previous)
 
     def _keep_previous(self) -> None:
         if self.last.exists() and self.has_whole_last:
             self.last.replace(self.previous)
         self.has_whole_last = True
 
-    def save_best(self, content: Mapping[str, Any]) -> None:
-        sealed.write(pack(content), self.best)
+    def save_best(self, packed: Content) -> None:
+        sealed.write(packed, self.best)
 
     def set_aside(self, files: Sequence[Path], name: str) -> Path:
         """Move these into a run folder of their own, under `abandoned`, and return that."""

@@ -1,41 +1,45 @@
-"""A `torch.save` file that is written atomically and ends in a SHA-256 of itself.
-
-The digest is the zip archive's comment, which `torch.load` skips.
-"""
+"""A `torch.save` file that is written atomically and ends in a checksum of itself."""
 
 import contextlib
-import hashlib
 import os
 import pickle
 import secrets
-from collections.abc import Callable
+import shutil
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 
+from trainer.checkpoint import checksum
 from trainer.errors import CheckpointError
 
-_LABEL = b"placed-trainer sha256:"
-_DIGITS = 64
 PARTIAL = ".partial"
+Hook = Callable[[], None] | None
 
 
-class DamagedError(CheckpointError):
-    """The file is not as it was written."""
-
-
-def write(content: Any, path: Path, before_replace: Callable[[], None] | None = None) -> None:
-    # Beside the target, because a rename is atomic only within one file system.
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
-    try:
+def write(content: Any, path: Path, before_replace: Hook = None) -> None:
+    with _replacing(path, before_replace) as partial:
         path.parent.mkdir(parents=True, exist_ok=True)
         with partial.open("x+b") as file:
             _save(content, file)
-            file.seek(-2, os.SEEK_END)  # The length of the comment, so far empty.
-            file.write((len(_LABEL) + _DIGITS).to_bytes(2, "little") + _LABEL)
-            file.write(_digest(file, file.tell()))
-            file.flush()
+            checksum.append(file)
+
+
+def copy(source: Path, path: Path, before_replace: Hook = None) -> None:
+    """Not a link, so that damage to one of the two spares the other."""
+    with _replacing(path, before_replace) as partial:
+        shutil.copyfile(source, partial)
+
+
+@contextlib.contextmanager
+def _replacing(path: Path, before_replace: Hook) -> Iterator[Path]:
+    """Gives a name to write to. That file is then flushed to disk, and takes the place of `path`."""
+    # Beside the target, because a rename is atomic only within one file system.
+    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    try:
+        yield partial
+        with partial.open("r+b") as file:
             os.fsync(file.fileno())
         if before_replace:
             before_replace()
@@ -59,15 +63,6 @@ def _save(content: Any, file: BinaryIO) -> None:
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def _digest(file: BinaryIO, length: int) -> bytes:
-    digest = hashlib.sha256()
-    file.seek(0)
-    while length > 0 and (block := file.read(min(length, 1 << 20))):
-        digest.update(block)
-        length -= len(block)
-    return digest.hexdigest().encode()
-
-
 def _sync_folder(folder: Path) -> None:
     if os.name == "posix":  # Elsewhere a folder cannot be opened.
         descriptor = os.open(folder, os.O_RDONLY)
@@ -77,26 +72,33 @@ def _sync_folder(folder: Path) -> None:
             os.close(descriptor)
 
 
-def read(path: Path) -> Any:
-    """The content, on the CPU. Nothing is unpickled until the digest has matched."""
+def read(path: Path, mapped: bool = False) -> Any:
+    """The content, on the CPU. Nothing is unpickled until the checksum has matched.
+
+    A `mapped` tensor takes memory only as it is read. It rests on the file, so do not keep it.
+    """
     try:
         with path.open("rb") as file:
-            body = file.seek(0, os.SEEK_END) - _DIGITS
-            file.seek(max(body - len(_LABEL), 0))
-            if file.read(len(_LABEL)) != _LABEL:
-                raise DamagedError(
-                    f"{path} does not end in a checksum: it is cut short, damaged, or was not "
-                    "written by save_checkpoint. Use another checkpoint."
-                )
-            if file.read() != _digest(file, body):
-                raise DamagedError(
-                    f"{path} is damaged: it does not match its checksum. Use another checkpoint."
-                )
-            file.seek(0)
-            return torch.load(file, map_location="cpu", weights_only=True)
+            checksum.verify(file, path)
+            return _map(file) if mapped else _load(file)
     except OSError as error:
         raise CheckpointError(f"cannot read {path}: {error.strerror}") from None
     except pickle.UnpicklingError:
         raise CheckpointError(
             f"{path} holds more than tensors and plain data, so it is not opened"
         ) from None
+
+
+def _load(file: BinaryIO) -> Any:
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True, mmap=False)
+
+
+def _map(file: BinaryIO) -> Any:
+    file.seek(0)
+    # torch maps only by name, and a run may have given the file's own name to a newer one by now.
+    name = f"/dev/fd/{file.fileno()}"
+    try:
+        return torch.load(name, map_location="cpu", weights_only=True, mmap=True)
+    except (OSError, RuntimeError):  # Not every system can. Any other fault will show again.
+        return _load(file)

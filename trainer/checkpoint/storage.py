@@ -111,9 +111,9 @@ def save_checkpoint(content: Mapping[str, Any], path: str | os.PathLike[str]) ->
     sealed.write(pack(content), Path(path))
 
 
-def read_on_host(path: Path) -> tuple[dict[str, Any], list[dict[str, Any]]]:
+def read_on_host(path: Path, mapped: bool = False) -> tuple[dict[str, Any], list[dict[str, Any]]]:
     """The content with every tensor on the CPU, and the record of where each one was."""
-    content = sealed.read(path)
+    content = sealed.read(path, mapped)
     header = content.pop(RESERVED)
     if header["version"] > VERSION:
         raise CheckpointError(

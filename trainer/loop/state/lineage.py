@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainer.checkpoint.folder import Checkpoints, read_if_whole
+from trainer.checkpoint.folder import Checkpoints, read_if_whole, read_mapped
 from trainer.loop.progress import Progress
 
 log = logging.getLogger("trainer")
@@ -22,7 +22,7 @@ def find_best(resumed: Content, source: Checkpoints | None) -> Best | None:
     progress = Progress.of(resumed)
     if progress.best_step is None:
         return None
-    usual = read_if_whole(source.best) if source else None
+    usual = read_if_whole(source.best, read_mapped) if source else None
     if source and usual and usual["step"] == progress.best_step and is_past(usual, progress):
         return Best(usual, source.best)
     if resumed["step"] == progress.best_step:
@@ -32,7 +32,7 @@ def find_best(resumed: Content, source: Checkpoints | None) -> Best | None:
 
     best = Best(resumed, None) if progress.is_evaluated else None
     for file in sorted(source.folder.glob("*.pt")) if source else ():
-        content = read_if_whole(file)
+        content = read_if_whole(file, read_mapped)
         if not content or not is_past(content, progress) or not Progress.of(content).is_evaluated:
             continue
         if best is None or progress.rank(content["step"]) < progress.rank(best.content["step"]):
@@ -66,7 +66,7 @@ def set_future_aside(
         suspects = [files.best, files.previous, *suspects]
     steps = {}
     for file in dict.fromkeys(suspects):
-        content = read_if_whole(file)
+        content = read_if_whole(file, read_mapped)
         if content and not is_past(content, progress):
             steps[file] = content.get("step", 0)
     if steps:

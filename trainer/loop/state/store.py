@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint.folder import Checkpoints, read_newest, read_summary
-from trainer.checkpoint.storage import read_on_host
+from trainer.checkpoint.storage import pack, read_on_host
 from trainer.errors import CheckpointError
 from trainer.loop.progress import Progress
 from trainer.loop.state import lineage
@@ -38,7 +38,7 @@ class Store:
 
     def write(self, content: Mapping[str, Any], is_best: bool) -> None:
         if self.files:
-            self.files.save(content, is_best)
+            self.files.save(pack(content), is_best)
         elif is_best and self.strategy.rank == 0:
             self._keep_in_memory(content)
 
@@ -82,7 +82,7 @@ class Store:
 
         self._install_best(best)
         if files is not None and (not is_last or _has_changed(extra, resumed)):
-            files.save({**resumed, **extra})
+            files.save(pack({**resumed, **extra}))
         return best.content["step"] if best else None
 
     def _install_best(self, best: lineage.Best | None) -> None:
@@ -91,7 +91,7 @@ class Store:
         elif best is None:  # Any that is left is damaged.
             self.files.best.unlink(missing_ok=True)
         elif best.file != self.files.best:
-            self.files.save_best(best.content)
+            self.files.save_best(pack(best.content))
 
     def _keep_in_memory(self, content: Mapping[str, Any]) -> None:
         self._best = map_tensors(lambda tensor: tensor.to(CPU, copy=True), content)
