@@ -34,7 +34,7 @@ def copy(source: Path, path: Path, before_replace: Hook = None) -> None:
 
 @contextlib.contextmanager
 def _replacing(path: Path, before_replace: Hook) -> Iterator[Path]:
-    """Gives a name to write to. That file is then flushed to disk, and takes the place of `path`."""
+    """Gives a name to write to. That file is then flushed to disk, and replaces `path`."""
     # Beside the target, because a rename is atomic only within one file system.
     partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
     try:

@@ -14,6 +14,7 @@ from trainer.checkpoint import sealed
 from trainer.errors import CheckpointError, PlacementError
 from trainer.placement import Placement
 from trainer.placement.devices import CPU, describe_gpus, exists
+from trainer.placement.memory import prefer_huge_pages
 
 RESERVED = "__trainer__"
 VERSION = 1
@@ -24,15 +25,17 @@ def _walk(function: Callable[[Tensor, str], Any], node: Any, where: str = "") ->
     """Map the tensors, in a fixed order, refusing whatever a safe `torch.load` would refuse.
 
     `trainer.tree` takes any container and keeps its type. This takes only those of the format.
+    All that can change is rebuilt, so that the result stays as it is while training goes on.
     """
     if type(node) in (Tensor, nn.Parameter):
         return function(node, where)
     if type(node) in (bytes, bytearray):
-        return node or bytearray()  # A safe load refuses the way that empty bytes are pickled.
+        # A safe load refuses the way that empty bytes are pickled.
+        return copy.copy(node) or bytearray()
     if type(node) in _PLAIN:
         return node
     if type(node) is set and all(type(item) in _PLAIN for item in node):
-        return node
+        return set(node)
     if type(node) in (list, tuple):
         return type(node)(_walk(function, item, f"{where}/{i}") for i, item in enumerate(node))
     if isinstance(node, dict):
@@ -58,10 +61,12 @@ def _bytes_of(tensor: Tensor) -> Tensor:
     return torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage())
 
 
-def _rebuilt(tensor: Tensor, device: torch.device, memory: Tensor | None) -> Tensor:
+def _rebuilt(
+    tensor: Tensor, device: torch.device, memory: Tensor | None, must_copy: bool = False
+) -> Tensor:
     """`tensor` on `device`: as a view of `memory`, which is a copy of its storage, if given."""
     if memory is None:
-        result = tensor.detach().resolve_conj().resolve_neg().to(device)
+        result = tensor.detach().resolve_conj().resolve_neg().to(device, copy=must_copy)
     else:
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         result = torch.empty(0, dtype=tensor.dtype, device=device)
@@ -71,13 +76,41 @@ def _rebuilt(tensor: Tensor, device: torch.device, memory: Tensor | None) -> Ten
     return result.requires_grad_(tensor.requires_grad)
 
 
-def _can_alias(tensor: Tensor) -> bool:
+def is_plain_dense(tensor: Tensor) -> bool:
     is_special = tensor.is_meta or tensor.is_quantized or tensor.is_conj() or tensor.is_neg()
     return tensor.layout == torch.strided and tensor.numel() > 0 and not is_special
 
 
-def pack(content: Mapping[str, Any]) -> dict[str, Any]:
-    """The content on the CPU, with each tensor's device and storage under the reserved key."""
+def bytes_in(content: Mapping[str, Any]) -> int:
+    """About how much memory its tensors hold, with what they share counted once."""
+    sizes: dict[Any, int] = {}
+
+    def note(tensor: Tensor, where: str) -> Tensor:
+        if is_plain_dense(tensor):
+            storage = tensor.untyped_storage()
+            sizes[tensor.device, storage.data_ptr(), tensor.dtype] = storage.nbytes()
+        elif tensor.layout != torch.strided:
+            values = tensor._values() if tensor.is_sparse else tensor.values()
+            sizes[where] = values.nbytes + len(values) * tensor.dim() * torch.int64.itemsize
+        elif not tensor.is_meta:
+            sizes[where] = tensor.nbytes
+        return tensor
+
+    _walk(note, dict(content))
+    return sum(sizes.values())
+
+
+def _on_host(memory: Tensor, must_copy: bool) -> Tensor:
+    if memory.device == CPU and not must_copy:
+        return memory
+    return prefer_huge_pages(torch.empty_like(memory, device=CPU)).copy_(memory)
+
+
+def pack(content: Mapping[str, Any], independent: bool = False) -> dict[str, Any]:
+    """The content on the CPU, with each tensor's device and storage under the reserved key.
+
+    Unless `independent`, it shares the memory of tensors that were there already.
+    """
     if not isinstance(content, Mapping) or RESERVED in content:
         raise CheckpointError(f"a checkpoint must be a dict, without the key {RESERVED!r}")
     records: list[dict[str, Any]] = []
@@ -87,18 +120,19 @@ def pack(content: Mapping[str, Any]) -> dict[str, Any]:
 
     def to_host(tensor: Tensor, where: str) -> Tensor:
         number = memory = None
-        if _can_alias(tensor):
+        if is_plain_dense(tensor):
             storage = tensor.untyped_storage()
             address = tensor.device, storage.data_ptr(), storage.nbytes()
             number = numbers.setdefault(address, len(numbers))
             # torch.save refuses one storage under two dtypes, so each dtype gets a copy.
             copies = memories.setdefault(number, {})
             if tensor.dtype not in copies:
-                copies[tensor.dtype] = _bytes_of(tensor).to(CPU, copy=bool(copies))
+                copies[tensor.dtype] = _on_host(_bytes_of(tensor), independent or bool(copies))
             memory = copies[tensor.dtype]
         records.append({"path": where, "device": str(tensor.device), "storage": number})
         if tensor not in done:
-            done[tensor] = _rebuilt(tensor, tensor.device if tensor.is_meta else CPU, memory)
+            device = tensor.device if tensor.is_meta else CPU
+            done[tensor] = _rebuilt(tensor, device, memory, independent)
         return done[tensor]
 
     packed = _walk(to_host, content if isinstance(content, dict) else dict(content))

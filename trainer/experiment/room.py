@@ -1,9 +1,7 @@
 """Refusing a model that cannot fit, before it is built, with a change that would make it fit."""
 
-import resource
 from typing import Any
 
-import psutil
 import torch
 
 from trainer.errors import ConfigError
@@ -12,6 +10,7 @@ from trainer.experiment.schema import Component
 from trainer.experiment.stored import shipped_targets
 from trainer.optim.base import LazyOptimizer
 from trainer.placement.devices import CPU
+from trainer.placement.free_memory import free_bytes
 from trainer.reporting.tables import size
 
 _DENSE_COPIES = 4  # Weights, a dense gradient and two moments.
@@ -47,17 +46,6 @@ def require_room(
     outputs = f" and {sizes['out_features']:,} outputs" if sizes.get("out_features", 1) > 1 else ""
     advice = ", or ".join(repairs) or "choose a smaller model, or a device with more memory"
     raise ConfigError(f"the model for {width:,} features{outputs} {problem}. To fit, {advice}.")
-
-
-def free_bytes(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0]
-    free, used = psutil.virtual_memory().available, psutil.Process().memory_info()
-    taken = {resource.RLIMIT_AS: used.vms, resource.RLIMIT_DATA: getattr(used, "data", 0)}
-    for kind, amount in taken.items():  # As set by ulimit -v and -d.
-        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
-            free = min(free, max(limit - amount, 0))
-    return free
 
 
 def _weigh(node: Component, sizes: dict[str, int]) -> int:

@@ -65,6 +65,7 @@ class Run:
             reason = "signal"
             raise
         finally:
+            self.saver.store.close()
             self.train.close()
             end = events.RunEnd(progress.step, reason, best_step, self._history())
             self.callbacks.notify("on_run_end", end)
@@ -112,6 +113,7 @@ class Run:
                 event = events.Step(progress.step, progress.epoch, *steps.last)
                 self.callbacks.notify("on_step", event)
                 self.stopping.agree()
+                self.saver.store.poll()
             if steps.has_ended_epoch:
                 progress.epoch += 1
                 return True
@@ -128,7 +130,7 @@ class Run:
         if reason and not evaluation_is_due:  # The final weights get their chance too.
             is_best = self._evaluate(is_regular=False)
         self.audit.check()
-        self.saver.save(is_best)
+        self.saver.save(is_best, is_last=reason is not None or self.stopping.is_requested)
         return reason
 
     def _evaluate(self, is_regular: bool) -> bool:
@@ -156,6 +158,7 @@ class Run:
         if monitor and is_regular:
             self._tell_scheduler()
 
+        self.saver.store.wait()  # A callback may read the last evaluation's files.
         views = MappingProxyType(metrics), MappingProxyType(row)
         event = events.Evaluation(progress.step, progress.epoch, *views, is_best)
         self.callbacks.notify("on_evaluation", event)

@@ -1,18 +1,29 @@
-"""Memory for tensors whose rows are read at random."""
+"""Advice to Linux on the pages of big tensors. It changes no value, and may be ignored."""
 
 import ctypes
 import mmap
+import sys
 
 from torch import Tensor
 
 _HUGE_PAGE = 2 << 20
+_MADV_HUGEPAGE, _MADV_PAGEOUT = 14, 21
 
 
 def prefer_huge_pages(untouched: Tensor) -> Tensor:
-    """Ask Linux for 2 MB pages. With small ones, each scattered row costs a page-table walk."""
-    if untouched.is_cpu and untouched.nbytes >= _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -untouched.data_ptr() % mmap.PAGESIZE
-        start = ctypes.c_void_p(untouched.data_ptr() + skipped)
-        length = ctypes.c_size_t(untouched.nbytes - skipped)
-        ctypes.CDLL(None).madvise(start, length, mmap.MADV_HUGEPAGE)
+    """Ask for 2 MB pages. Small ones cost a fault each, and a page-table walk for each row."""
+    if untouched.is_cpu and untouched.nbytes >= _HUGE_PAGE:
+        _advise(untouched, _MADV_HUGEPAGE)
     return untouched
+
+
+def page_out(mapped: Tensor) -> None:
+    """Give back the memory of a contiguous tensor that is mapped from a file, and has been read."""
+    _advise(mapped, _MADV_PAGEOUT)  # MADV_DONTNEED would zero one that was not mapped after all.
+
+
+def _advise(tensor: Tensor, advice: int) -> None:
+    if sys.platform == "linux":
+        before = tensor.data_ptr() % mmap.PAGESIZE
+        start = ctypes.c_void_p(tensor.data_ptr() - before)
+        ctypes.CDLL(None).madvise(start, ctypes.c_size_t(before + tensor.nbytes), advice)

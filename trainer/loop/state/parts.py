@@ -26,6 +26,10 @@ class Weights:
         return self.module.state_dict()
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        self.require_fit(saved)
+        self.module.load_state_dict(saved)
+
+    def require_fit(self, saved: Mapping[str, Any]) -> None:
         old = {name: _shape(value) for name, value in saved.items()}
         new = {
             name: old.get(name, "lazy") if is_lazy(value) else _shape(value)  # It fits any shape.
@@ -44,7 +48,6 @@ class Weights:
                 f"the {self.what} does not fit the checkpoint: {shown}. "
                 f"Build the {self.what} as it was saved."
             )
-        self.module.load_state_dict(saved)
 
 
 def weights_of(model: nn.Module, task: nn.Module) -> dict[str, Weights]:

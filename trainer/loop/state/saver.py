@@ -8,7 +8,9 @@ from torch import nn
 
 from trainer.loop.faults import require_finite_weights
 from trainer.loop.progress import Progress
-from trainer.loop.state.snapshot import Snapshot
+from trainer.loop.state.parts import Weights
+from trainer.loop.state.restoring import restore_in_place
+from trainer.loop.state.snapshot import Snapshot, Stateful
 from trainer.loop.state.store import Store
 from trainer.parallel.lazy_modules import require_initialized
 
@@ -18,22 +20,26 @@ class Saver:
     store: Store
     module: nn.Module
     progress: Progress
-    weights: Snapshot  # What it takes to use the model,
-    training: Snapshot  # and what else it takes to go on training it.
+    weights: Snapshot[Weights]  # What it takes to use the model,
+    training: Snapshot[Stateful]  # and what else it takes to go on training it.
     extra: Mapping[str, Any]
 
-    def save(self, is_best: bool) -> None:
+    def save(self, is_best: bool, is_last: bool) -> None:
+        """Unless it `is_last`, the files may be written while training goes on."""
+        self.store.wait()
         progress = self.progress
         require_initialized(self.module)
         require_finite_weights(self.module, progress.step)
         content = self.weights.capture() | {"step": progress.step, "metrics": progress.metrics}
         if self.store.is_on_disk:
-            self.store.write({**self.extra, **content, **self.training.capture()}, is_best)
-        elif progress.metrics:
-            self.store.write(content, is_best)
+            content = {**self.extra, **content, **self.training.capture()}
+        elif not progress.metrics:
+            return
+        self.store.write(content, is_best, may_overlap=not is_last)
 
     def restore_best(self) -> tuple[int, dict[str, float]]:
         """Load the best weights. Returns their step and their validation metrics."""
-        best = self.store.read_best([*self.weights.parts, "step", "metrics"])
-        self.weights.restore(best)
-        return best["step"], best["metrics"]
+        best, strategy = self.store.open_best(), self.store.strategy
+        for name, weights in self.weights.parts.items():
+            restore_in_place(weights, best.get(name, {}), strategy, self.store.is_on_disk)
+        return strategy.broadcast_object((best.get("step"), best.get("metrics")))

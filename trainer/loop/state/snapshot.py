@@ -1,7 +1,7 @@
 """Named parts as a checkpoint's content, and back. It does not know what the parts are."""
 
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, Generic, Protocol, TypeVar
 
 # Where format 1 has the parts that it began with. Later ones go under `_LATER`, so that they
 # cannot meet a key of the user's `extra`.
@@ -17,10 +17,13 @@ class Stateful(Protocol):
     def load_state_dict(self, state: Any, /) -> Any: ...
 
 
-class Snapshot:
+Part = TypeVar("Part", bound=Stateful)
+
+
+class Snapshot(Generic[Part]):
     """Parts are loaded in the order given. One that a checkpoint lacks starts fresh."""
 
-    def __init__(self, **parts: Stateful) -> None:
+    def __init__(self, **parts: Part) -> None:
         self.parts = parts
 
     def capture(self) -> dict[str, Any]:

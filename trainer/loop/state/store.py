@@ -1,18 +1,24 @@
 """Where a run's checkpoints are kept. Only rank 0 touches the disk; the others hear from it."""
 
+import functools
+import logging
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint.folder import Checkpoints, read_newest, read_summary
-from trainer.checkpoint.storage import pack, read_on_host
-from trainer.errors import CheckpointError
+from trainer.checkpoint.folder import Checkpoints, read_mapped, read_newest, read_summary
+from trainer.checkpoint.storage import pack
+from trainer.checkpoint.writer import Writer
+from trainer.errors import CheckpointError, TrainerError
 from trainer.loop.progress import Progress
 from trainer.loop.state import lineage
 from trainer.loop.state.snapshot import OWN_KEYS
 from trainer.parallel.strategies import Strategy
 from trainer.placement import map_tensors, tensors_in
 from trainer.placement.devices import CPU
+
+log = logging.getLogger("trainer")
+_KEPT_IN_MEMORY = ("model", "task", "step", "metrics")
 
 
 class Store:
@@ -22,7 +28,9 @@ class Store:
         self.strategy, self.resume = strategy, resume
         self.files = Checkpoints(folder) if folder is not None and strategy.rank == 0 else None
         self.is_on_disk = strategy.broadcast_object(self.files is not None)
-        self._best: Any = None
+        self._writer = Writer()
+        self._is_writing = False  # Whether the ranks have yet to hear how a save ended.
+        self._best: dict[str, Any] = {}
         self._is_in_place = False  # Whether what is resumed is this folder's own run.
 
     def read_resumed(self) -> dict[str, Any] | None:
@@ -36,18 +44,40 @@ class Store:
         """Make the folder that of the resumed state. Returns the step of its best weights."""
         return self._from_rank_0(lambda: self._take_over(resumed, extra))
 
-    def write(self, content: Mapping[str, Any], is_best: bool) -> None:
+    def write(self, content: Mapping[str, Any], is_best: bool, may_overlap: bool) -> None:
+        """If it `may_overlap` with training, the save is complete only after `wait`."""
+        self._is_writing = self._from_rank_0(lambda: self._write(content, is_best, may_overlap))
+
+    def wait(self) -> None:
+        """Until the last save is complete. If it failed, every rank raises."""
+        if self._is_writing:
+            self._is_writing = False
+            self._on_rank_0(self._writer.wait)
+
+    def poll(self) -> None:
+        """As `wait`, but only if the save has ended."""
+        if self._is_writing and not self.strategy.all_reduce_max(int(self._writer.is_busy)):
+            self.wait()
+
+    def close(self) -> None:
+        """As `wait`, for a run that has an error of its own, and whose other ranks may be gone."""
+        try:
+            self._writer.wait()
+        except Exception as error:
+            log.warning(f"The last save failed too: {error}")
+
+    def open_best(self) -> dict[str, Any]:
+        """Mapped, if it is on disk. On other ranks than 0 it is empty."""
+        files = self.files
+        return self._on_rank_0(lambda: read_mapped(files.best) if files else self._best) or {}
+
+    def _write(self, content: Mapping[str, Any], is_best: bool, may_overlap: bool) -> bool:
         if self.files:
-            self.files.save(pack(content), is_best)
-        elif is_best and self.strategy.rank == 0:
+            write = functools.partial(self.files.save, is_best=is_best)
+            return self._writer.save(content, write, may_overlap)
+        if is_best:
             self._keep_in_memory(content)
-
-    def read_best(self, keys: list[str]) -> dict[str, Any]:
-        def read() -> dict[str, Any]:
-            best = read_on_host(self.files.best)[0] if self.files else self._best
-            return {key: best[key] for key in keys}
-
-        return self._from_rank_0(read)
+        return False
 
     def _find(self) -> dict[str, Any] | None:
         files, resume = self.files, self.resume
@@ -94,10 +124,28 @@ class Store:
             self.files.save_best(pack(best.content))
 
     def _keep_in_memory(self, content: Mapping[str, Any]) -> None:
-        self._best = map_tensors(lambda tensor: tensor.to(CPU, copy=True), content)
+        self._best = {}  # First, or there would be two.
+        kept = {key: content[key] for key in _KEPT_IN_MEMORY if key in content}
+        self._best = map_tensors(lambda tensor: tensor.to(CPU, copy=True), kept)
 
-    def _from_rank_0(self, read: Callable[[], Any]) -> Any:
-        return self.strategy.broadcast_object(read() if self.strategy.rank == 0 else None)
+    def _from_rank_0(self, act: Callable[[], Any]) -> Any:
+        return self.strategy.broadcast_object(self._on_rank_0(act))
+
+    def _on_rank_0(self, act: Callable[[], Any]) -> Any:
+        """Its result there, and None elsewhere. If it fails, no rank is left waiting."""
+        if self.strategy.rank != 0:
+            if (problem := self.strategy.broadcast_object(None)) is not None:
+                raise CheckpointError(problem)
+            return None
+        try:
+            result = act()
+        except Exception as error:
+            is_explained = isinstance(error, TrainerError)
+            problem = str(error) if is_explained else f"rank 0 failed at a checkpoint: {error!r}"
+            self.strategy.broadcast_object(problem)
+            raise
+        self.strategy.broadcast_object(None)
+        return result
 
 
 def _is_copy_of(files: Checkpoints, path: Path) -> bool:

@@ -1,0 +1,55 @@
+"""Writing a run's checkpoints while it goes on training."""
+
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+from trainer.checkpoint.storage import bytes_in, pack
+from trainer.placement.devices import CPU
+from trainer.placement.free_memory import free_bytes
+
+SMALL_BYTES = 8 << 20  # Up to this, a write is brief, and mostly Python that no thread would hide.
+_SPARE_BYTES = 256 << 20  # For the thread's own stack and heap, and for the steps beside it.
+
+
+class Writer:
+    """One save at a time, so that files appear in order and there is at most one copy."""
+
+    def __init__(self) -> None:
+        self._pending: tuple[ThreadPoolExecutor, Future[None]] | None = None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._pending is not None and not self._pending[1].done()
+
+    def save(
+        self, content: Mapping[str, Any], write: Callable[[dict[str, Any]], None], may_overlap: bool
+    ) -> bool:
+        """Pack and `write`. Says if that was left to a thread: then `wait` tells how it ended."""
+        self.wait()
+        if not (may_overlap and _is_worth_a_copy(content)):
+            write(pack(content))
+            return False
+        packed, pool = pack(content, independent=True), ThreadPoolExecutor(1, "checkpoint")
+        try:
+            self._pending = pool, pool.submit(write, packed)
+        except RuntimeError:  # The job is at its limit of threads.
+            write(packed)
+        return self._pending is not None
+
+    def wait(self) -> None:
+        """Until the last save is on the disk and its copy is freed. Raises its error, once."""
+        if self._pending is None:
+            return
+        pool, outcome = self._pending
+        error = outcome.exception()
+        pool.shutdown()
+        self._pending = None
+        if error is not None:
+            raise error
+
+
+def _is_worth_a_copy(content: Mapping[str, Any]) -> bool:
+    size = bytes_in(content)
+    # Twice, as a step may need as much again: for a dense gradient, say.
+    return size > SMALL_BYTES and 2 * size + _SPARE_BYTES <= free_bytes(CPU)
