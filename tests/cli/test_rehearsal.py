@@ -89,3 +89,21 @@ def test_absent_gpus_are_an_error_with_the_command_to_rehearse(cli):
     assert "cuda:40, which does not exist. This machine has the CPU and" in message
     assert "python -m trainer data=libsvm data.train=unread '+device_ids=[40,41]'" in message
     assert message.endswith(" simulate=true")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "backend"),
+    [
+        ("device_ids=[]", "numba"),
+        ("device_ids=[] trainer.backend=triton", "numba"),
+        ("device_ids=[1,0] simulate=true", "torch"),
+        ("device_ids=[1] simulate=true trainer.backend=triton", "triton"),
+    ],
+)
+def test_the_plan_names_the_back_end_also_after_a_resume(cli, arguments, backend):
+    first = cli(*SMALL, "data.rows=40", "trainer.max_steps=1", *arguments.split())
+    placing = [each for each in arguments.split() if "backend" not in each]
+    resumed = cli(f"resume={first.folder}", "trainer.max_steps=2", *placing, folder=first.folder)
+    for run in (first, resumed):
+        (row,) = [line for line in run.out.splitlines() if "model, optimizer" in line]
+        assert row.split()[-1] == backend

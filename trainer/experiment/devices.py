@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainer import events
+from trainer.backends import name_of_backend
 from trainer.errors import ConfigError
 from trainer.experiment.schema import Config
 from trainer.loop import Trainer
@@ -48,6 +49,12 @@ def plan_rows(devices: Sequence[torch.device], rank: int | None) -> list[dict[st
         role = role if rank is None else f"rank {rank}: {role}"
         rows.append({"device": str(device), "name": name, "free": size(free), "role": role})
     return rows
+
+
+def with_backends(plan: list[dict[str, str]], setting: str) -> list[dict[str, str]]:
+    return [
+        row | {"backend": name_of_backend(setting, torch.device(row["device"]))} for row in plan
+    ]
 
 
 class Traffic(events.Callback):

@@ -22,6 +22,7 @@ from trainer.experiment.devices import (
     plan_rows,
     rehearsal,
     show_placement,
+    with_backends,
 )
 from trainer.experiment.schema import Config
 from trainer.loop import Trainer
@@ -95,6 +96,7 @@ def start_job(config: Config, folder: Path, settle: Callable[[], Config] | None)
         stack.enter_context(device_guard(devices[0]))
         plan = _plan_of_all_ranks(devices) if config.is_distributed else plan_rows(devices, None)
         config = config if settle is None else settle()
+        plan = with_backends(plan, config.trainer.backend)  # A checkpoint may have chosen it.
         job = Job(config, folder, devices, plan, Traffic(simulation) if simulation else None)
         if job.writes:
             stack.enter_context(records.sole_writer(folder))
