@@ -35,20 +35,27 @@ class FactorizationMachine(DeviceMixin):
     def forward(self, x: Tensor) -> Tensor:
         linear = self.linear(x)
         # The sum over pairs is half of (the square of the sum, less the sum of the squares).
-        sums, squares = self._sums(x)
-        pairs = (sums.square() - squares).unflatten(1, (linear.shape[1], -1)).sum(2) / 2
+        sums, squares = self._sums(x, outputs=linear.shape[1])
+        pairs = (_squared_norms(sums, linear.shape[1]) - squares) / 2
         if self.normalise:
             features = _squared_lengths(x)  # Their number, if they are zeros and ones.
             pairs = pairs / (features * (features - 1) / 2).clamp(min=1)
         return linear + pairs
 
     @uncompiled  # As in SparseLinear.
-    def _sums(self, x: Tensor) -> tuple[Tensor, Tensor]:
+    def _sums(self, x: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
+        """Of the scaled vectors, and of their squared norms."""
         if x.layout == torch.strided:
-            return x @ self.vectors.weight, x.square() @ self.vectors.weight.square()
+            rows = self.vectors.weight
+            return x @ rows, x.square() @ _squared_norms(rows, outputs)
         used, rows = self.vectors.gather(x, may_pad=True)
         squared = used._replace(values=used.values.square())
-        return product(used, rows), product(squared, rows.square())
+        return product(used, rows), product(squared, _squared_norms(rows, outputs))
+
+
+def _squared_norms(vectors: Tensor, outputs: int) -> Tensor:
+    """From (rows, outputs * factors) to (rows, outputs)."""
+    return vectors.square().unflatten(1, (outputs, -1)).sum(2)
 
 
 @uncompiled

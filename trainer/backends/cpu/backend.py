@@ -59,6 +59,13 @@ class NumbaBackend(Backend):
         values = upstream if transposed is None else _multiply(transposed, upstream)
         return Rows(torch.from_numpy(rows), torch.from_numpy(values))
 
+    def multiply_out_whole(self, gradient: Product) -> Tensor:
+        kernels, upstream = _kernels(), _array(gradient.upstream)
+        matrix = *_arrays(gradient.matrix), gradient.matrix.width
+        if upstream.shape[1] == 1:
+            return torch.from_numpy(kernels.sum_columns(*matrix, upstream.ravel())[:, None])
+        return torch.from_numpy(_multiply(kernels.transpose(*matrix), upstream))
+
     def update(
         self, rule: Rule, gradient: RowGradient, weight: Tensor, state: Sequence[Tensor]
     ) -> None:
