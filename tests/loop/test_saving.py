@@ -350,7 +350,7 @@ def go_back_to_the_first_step(folder, **options):
     torch.manual_seed(0)
     model, batches = Odd(), [(torch.randn(8, 5), torch.randn(8, 1))]
     # The loss falls, so by its maximum the first step is the best.
-    options |= {"monitor": "loss", "monitor_mode": "max", "max_epochs": 4, "patience": None}
+    options |= {"monitor": "loss", "direction": "max", "max_epochs": 4, "patience": None}
     sgd = functools.partial(optim.SGD, lr=0.01)
     trainer = Trainer(model, Regression(), sgd, callbacks=[Note()], folder=folder, **options)
     with pytest.MonkeyPatch.context() as patch:
