@@ -11,7 +11,8 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 from trainer.errors import PlacementError
-from trainer.simulation import autocast, simulate
+from trainer.simulation import simulate
+from trainer.simulation.dispatch import autocast
 
 CPU, G0, G1 = torch.device("cpu"), torch.device("cuda:0"), torch.device("cuda:1")
 

@@ -6,7 +6,7 @@ views, parameters, `.data =` and tensors saved for backward share it. A function
 results; `patches` lists what else is replaced while a simulation runs.
 """
 
-from trainer.simulation.ledger import Simulation
+from trainer.simulation.core.ledger import Simulation
 from trainer.simulation.lifecycle import simulate
 
 __all__ = ["Simulation", "simulate"]

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 
 from trainer.errors import PlacementError
-from trainer.simulation import autocast, internals
-from trainer.simulation.ledger import Simulation
+from trainer.simulation import internals
+from trainer.simulation.core.ledger import Simulation
+from trainer.simulation.core.state import ThreadState, world
+from trainer.simulation.dispatch import autocast
+from trainer.simulation.dispatch.threads import simulated_thread
 from trainer.simulation.patches import patches
-from trainer.simulation.state import ThreadState, world
-from trainer.simulation.threads import simulated_thread
 
 
 @contextlib.contextmanager

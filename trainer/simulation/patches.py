@@ -11,10 +11,11 @@ from typing import Any
 import torch
 import torch.cuda.comm
 
-from trainer.simulation import gradients, groups, methods, runtime, storages, streams, threads
-from trainer.simulation.generators import Generator
+from trainer.simulation.core.state import world
+from trainer.simulation.cuda import comm, runtime, streams
+from trainer.simulation.cuda.generators import Generator
+from trainer.simulation.dispatch import gradients, methods, storages, threads
 from trainer.simulation.internals import require
-from trainer.simulation.state import world
 
 Patches = dict[Any, dict[str, Any]]
 
@@ -69,10 +70,10 @@ def _tensors() -> Patches:
     function, node = torch.autograd.Function, torch.autograd.function.BackwardCFunction
     ddp = torch.nn.parallel.DistributedDataParallel
     communication = {
-        "broadcast": groups.broadcast,
-        "broadcast_coalesced": groups.broadcast_coalesced,
-        "gather": groups.gather,
-        "scatter": groups.scatter,
+        "broadcast": comm.broadcast,
+        "broadcast_coalesced": comm.broadcast_coalesced,
+        "gather": comm.gather,
+        "scatter": comm.scatter,
     }
     return {
         # No function mode sees these calls.
@@ -83,7 +84,7 @@ def _tensors() -> Patches:
         },
         torch.cuda.comm: communication,
         torch.nn.parallel.comm: communication,
-        ddp: {"__init__": groups.refusing_gpu_modules(ddp.__init__)},
+        ddp: {"__init__": comm.refusing_gpu_modules(ddp.__init__)},
         function: {"apply": gradients.custom_forward(inspect.getattr_static(function, "apply"))},
         node: {"apply": gradients.custom_backward(node.apply)},
     }
@@ -116,9 +117,9 @@ def _compiler() -> Patches:
 def _triton() -> Patches:
     if importlib.util.find_spec("triton") is None:
         return {}
-    from trainer.simulation import kernels
+    from trainer.simulation.cuda import triton_kernels
 
-    return kernels.patches()
+    return triton_kernels.patches()
 
 
 def _private() -> Patches:
@@ -151,7 +152,7 @@ def _private() -> Patches:
             )
         },
         torch._C: {
-            "_group_tensors_by_device_and_dtype": groups.by_simulated_device(group),
+            "_group_tensors_by_device_and_dtype": comm.by_simulated_device(group),
             # torch.accelerator is a thin layer over these.
             "_accelerator_emptyCache": lambda: None,
             "_accelerator_exchangeDevice": runtime.exchange_device,

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from trainer.simulation import autocast, internals, rules
-from trainer.simulation.ledger import CPU
-from trainer.simulation.methods import OVERRIDES
-from trainer.simulation.state import device_index, placing, world
-from trainer.simulation.tags import first_gpu, index_of, tag_of
-from trainer.simulation.transfers import move, pin, travelling
+from trainer.simulation import internals
+from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.state import device_index, placing, world
+from trainer.simulation.core.tags import first_gpu, index_of, tag_of
+from trainer.simulation.dispatch import autocast, rules
+from trainer.simulation.dispatch.methods import OVERRIDES
+from trainer.simulation.dispatch.transfers import move, pin, travelling
 
 Function = Callable[..., Any]
 

@@ -5,13 +5,15 @@ from typing import Any
 
 import torch
 
-from trainer.simulation import generators, internals, rules
-from trainer.simulation.ledger import CPU
-from trainer.simulation.messages import not_simulated
-from trainer.simulation.rules import Operand, Operator
-from trainer.simulation.state import world
-from trainer.simulation.tags import Tag, inherit_origin, size_of, stamp, tag_of, tensors_in
-from trainer.simulation.transfers import record_copy
+from trainer.simulation import internals
+from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.messages import not_simulated
+from trainer.simulation.core.state import world
+from trainer.simulation.core.tags import Tag, inherit_origin, size_of, stamp, tag_of, tensors_in
+from trainer.simulation.cuda import generators
+from trainer.simulation.dispatch import rules
+from trainer.simulation.dispatch.rules import Operand, Operator
+from trainer.simulation.dispatch.transfers import record_copy
 
 Arguments = dict[str, Any]
 Place = tuple[int, bool]  # A device, and whether it is only a guess.

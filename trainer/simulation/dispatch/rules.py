@@ -10,10 +10,10 @@ from torch import Tensor
 
 from trainer.errors import PlacementError
 from trainer.simulation import internals
-from trainer.simulation.ledger import CPU, device_name
-from trainer.simulation.messages import explain
-from trainer.simulation.origins import is_inside
-from trainer.simulation.tags import Tag, describe, index_of
+from trainer.simulation.core.ledger import CPU, device_name
+from trainer.simulation.core.messages import explain
+from trainer.simulation.core.origins import is_inside
+from trainer.simulation.core.tags import Tag, describe, index_of
 
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
 _HOST_ARGUMENTS = {"lengths", "batch_sizes", "input_lengths", "target_lengths", "scalars"}

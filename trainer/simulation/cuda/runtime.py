@@ -5,8 +5,8 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from trainer.simulation.messages import not_simulated
-from trainer.simulation.state import gpu_index, world
+from trainer.simulation.core.messages import not_simulated
+from trainer.simulation.core.state import gpu_index, world
 
 # These only call functions that are simulated, or ask about the build.
 _WORK_UNCHANGED = """

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor, UntypedStorage
 
 from trainer.simulation import internals
-from trainer.simulation.ledger import CPU, device_name
-from trainer.simulation.messages import not_simulated
-from trainer.simulation.origins import Line, current_line
-from trainer.simulation.state import world
+from trainer.simulation.core.ledger import CPU, device_name
+from trainer.simulation.core.messages import not_simulated
+from trainer.simulation.core.origins import Line, current_line
+from trainer.simulation.core.state import world
 
 _KEY = "_simulated_tag"
 

@@ -25,8 +25,8 @@ class _Owner(enum.Enum):
     LIBRARY = enum.auto()
 
 
-_SIMULATION = f"{Path(__file__).parent}{os.sep}"
-_TRAINER = f"{Path(__file__).parent.parent}{os.sep}"
+_SIMULATION = f"{Path(__file__).parents[1]}{os.sep}"
+_TRAINER = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _LIBRARIES = {
     *("torch", "torchmetrics", "numpy", "lightning_utilities", "typing_extensions"),

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainer.simulation.ledger import CPU
-from trainer.simulation.messages import not_simulated
-from trainer.simulation.state import as_device, gpu_index
-from trainer.simulation.tags import first_gpu, index_of
+from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.messages import not_simulated
+from trainer.simulation.core.state import as_device, gpu_index
+from trainer.simulation.core.tags import first_gpu, index_of
 
 
 def _refuse_out(out: Any) -> None:

@@ -4,7 +4,7 @@ import linecache
 from collections.abc import Iterable
 
 from trainer.errors import PlacementError
-from trainer.simulation.origins import current_line
+from trainer.simulation.core.origins import current_line
 
 
 class HostOnlyError(PlacementError, TypeError):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from trainer.simulation import internals
-from trainer.simulation.functions import Functions
-from trainer.simulation.operators import Operators
+from trainer.simulation.dispatch.functions import Functions
+from trainer.simulation.dispatch.operators import Operators
 
 Function = Callable[..., Any]
 

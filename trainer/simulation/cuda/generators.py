@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from trainer.errors import PlacementError
-from trainer.simulation import internals, rules
-from trainer.simulation.ledger import CPU, device_name
-from trainer.simulation.messages import explain
-from trainer.simulation.state import as_device, device_index
+from trainer.simulation import internals
+from trainer.simulation.core.ledger import CPU, device_name
+from trainer.simulation.core.messages import explain
+from trainer.simulation.core.state import as_device, device_index
+from trainer.simulation.dispatch import rules
 
 _HostGenerator = torch.Generator
 _STATE = struct.Struct("=QQ")

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from trainer.simulation import internals
-from trainer.simulation.ledger import CPU
-from trainer.simulation.messages import not_simulated
-from trainer.simulation.rules import misplaced
-from trainer.simulation.state import as_device, device_index, placing, world
-from trainer.simulation.tags import Tag, index_of, mark_pinned, size_of, tag_of
+from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.messages import not_simulated
+from trainer.simulation.core.state import as_device, device_index, placing, world
+from trainer.simulation.core.tags import Tag, index_of, mark_pinned, size_of, tag_of
+from trainer.simulation.dispatch.rules import misplaced
 
 
 def record_copy(source: Tag, target: Tag, tensor: Tensor, non_blocking: bool = False) -> None:

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from trainer.errors import PlacementError
-from trainer.simulation.ledger import CPU, Simulation
-from trainer.simulation.messages import explain
+from trainer.simulation.core.ledger import CPU, Simulation
+from trainer.simulation.core.messages import explain
 
 
 class ThreadState(threading.local):

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.errors import PlacementError
-from trainer.simulation import gradients, internals, transfers
-from trainer.simulation.ledger import CPU, device_name
-from trainer.simulation.messages import HostOnlyError, explain, not_simulated
-from trainer.simulation.rules import misplaced
-from trainer.simulation.state import as_device, placing, world
-from trainer.simulation.tags import describe, index_of, tag_of
+from trainer.simulation import internals
+from trainer.simulation.core.ledger import CPU, device_name
+from trainer.simulation.core.messages import HostOnlyError, explain, not_simulated
+from trainer.simulation.core.state import as_device, placing, world
+from trainer.simulation.core.tags import describe, index_of, tag_of
+from trainer.simulation.dispatch import gradients, transfers
+from trainer.simulation.dispatch.rules import misplaced
 
 _set = Tensor.set_
 

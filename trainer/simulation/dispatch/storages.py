@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import UntypedStorage
 
-from trainer.simulation.ledger import CPU
-from trainer.simulation.state import as_device, device_index
-from trainer.simulation.tags import stamp_storage, storage_tag
+from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.state import as_device, device_index
+from trainer.simulation.core.tags import stamp_storage, storage_tag
 
 _new = UntypedStorage.__new__
 _real_device: Any = UntypedStorage.device

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
 from trainer.simulation import internals
-from trainer.simulation.ledger import CPU, device_name
-from trainer.simulation.rules import misplaced
-from trainer.simulation.state import as_device, placing, world
-from trainer.simulation.tags import first_gpu, index_of, stamp, tensors_in
+from trainer.simulation.core.ledger import CPU, device_name
+from trainer.simulation.core.state import as_device, placing, world
+from trainer.simulation.core.tags import first_gpu, index_of, stamp, tensors_in
+from trainer.simulation.dispatch.rules import misplaced
 
 Function = Callable[..., Any]
 

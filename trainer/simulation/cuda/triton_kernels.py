@@ -10,10 +10,10 @@ from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
 from trainer.simulation import internals
-from trainer.simulation.ledger import device_name
-from trainer.simulation.rules import misplaced
-from trainer.simulation.state import world
-from trainer.simulation.tags import index_of, stamp, tag_of, tensors_in
+from trainer.simulation.core.ledger import device_name
+from trainer.simulation.core.state import world
+from trainer.simulation.core.tags import index_of, stamp, tag_of, tensors_in
+from trainer.simulation.dispatch.rules import misplaced
 
 _lock = threading.Lock()  # The interpreter patches `triton.language`, and has one program id.
 

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor
 
 from trainer.errors import PlacementError
-from trainer.simulation import internals, rules
-from trainer.simulation.ledger import CPU
-from trainer.simulation.messages import explain
-from trainer.simulation.tags import index_of, tensors_in
+from trainer.simulation import internals
+from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.messages import explain
+from trainer.simulation.core.tags import index_of, tensors_in
+from trainer.simulation.dispatch import rules
 
 _KEY = internals.DispatchKey.AutocastIPU
 

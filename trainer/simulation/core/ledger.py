@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import torch
 
 from trainer.errors import PlacementError
-from trainer.simulation.messages import explain, size_text
+from trainer.simulation.core.messages import explain, size_text
 
 CPU = -1  # Devices are plain indices, as in Tensor.get_device().
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import torch
 
-from trainer.simulation.state import as_device, gpu_index, world
+from trainer.simulation.core.state import as_device, gpu_index, world
 
 _numbers = itertools.count(1)
 

@@ -1,0 +1,1 @@
+"""Stand-ins for `torch.cuda`: devices, streams, generators, and launching Triton's kernels."""
