@@ -46,8 +46,8 @@ class FactorizationMachine(DeviceMixin):
     def _sums(self, x: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
         """Of the scaled vectors, and of their squared norms."""
         if x.layout == torch.strided:
-            rows = self.vectors.weight
-            return x @ rows, x.square() @ _squared_norms(rows, outputs)
+            table = self.vectors.weight
+            return x @ table, x.square() @ _squared_norms(table, outputs)
         used, rows = self.vectors.gather(x, may_pad=True)
         squared = used._replace(values=used.values.square())
         return product(used, rows), product(squared, _squared_norms(rows, outputs))
