@@ -252,3 +252,48 @@ def test_bad_labels_and_losses_are_refused_as_on_the_general_path(calls):
     with pytest.raises(TrainingError, match=r"loss became (inf|nan) by step"):
         train("number", "plain", SparseDataset(matrix(ROWS) * 1e18, TASKS["number"][2]))
     assert calls
+
+
+def test_a_wrapped_optimizer_step_is_called_for_each_step():
+    def clamping(parameters):
+        optimizer = optim.SGD(parameters, lr=0.1)
+        step = optimizer.step
+
+        @functools.wraps(step)
+        def step_and_clamp(*args, **kwargs):
+            step(*args, **kwargs)
+            trainer.model.weight.data.clamp_(min=0)
+
+        optimizer.step = step_and_clamp
+        return optimizer
+
+    trainer = Trainer(SparseLinear(WIDTH, 1), Classification(), clamping, [], max_epochs=2)
+    trainer.fit(build()[1])
+    assert trainer.model.weight.min() == 0
+
+
+def test_a_method_replaced_on_our_class_is_called(monkeypatch):
+    loss_sum, usual = Classification.loss_sum, train(rule="plain")["losses"][0]
+    monkeypatch.setattr(Classification, "loss_sum", lambda *args: 100 + loss_sum(*args))
+    assert train(rule="plain")["losses"][0] > usual + 10
+
+
+def test_a_scheduler_of_the_users_is_not_run_ahead(calls):
+    class Own(torch.optim.lr_scheduler.ConstantLR):
+        pass
+
+    train(scheduler=Own)
+    assert not calls
+    train(scheduler=torch.optim.lr_scheduler.ConstantLR)
+    assert calls
+
+
+def test_a_freeze_after_a_resume_holds(tmp_path):
+    class Alternate(Callback):
+        def on_evaluation(self, event):
+            event.model.bias.requires_grad_(event.step not in (7, 28))
+
+    options = {"callbacks": [Alternate()], "max_epochs": 5}
+    train(folder=tmp_path, **options | {"max_epochs": 3})
+    resumed = train(folder=tmp_path, resume=tmp_path, **options)
+    assert_close(resumed["weights"], train(**options)["weights"], atol=0, rtol=0)

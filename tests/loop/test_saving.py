@@ -406,3 +406,26 @@ def test_the_best_weights_are_never_held_twice(tmp_path, is_on_disk):
     trainer.fit(batches(), batches())
     assert trainer.progress.best_step == 20  # So a new best has replaced an old one.
     assert peak.added < model.first.weight.nbytes / 3
+
+
+def test_loading_from_a_callback_waits_for_the_save(tmp_path, disk):
+    steps, disk.before[4] = [], disk.hold
+
+    def read():
+        threading.Timer(0.05, disk.gate.set).start()
+        steps.append(load_checkpoint(tmp_path / "checkpoints/last.pt")["step"])
+
+    fit(tmp_path, At(5, read))
+    assert steps == [4] and disk.in_thread[4]
+
+
+def test_a_model_that_resets_itself_before_loading_gets_its_best_weights(tmp_path):
+    class Resetting(nn.Linear):
+        def _load_from_state_dict(self, *args):
+            self.weight.data.zero_()
+            super()._load_from_state_dict(*args)
+
+    model, batches = Resetting(5, 1), [(torch.randn(8, 5), torch.randn(8, 1))]
+    options = {"monitor": "loss", "direction": "max", "max_epochs": 3, "patience": None}
+    Trainer(model, Regression(), device_ids=[], folder=tmp_path, **options).fit(batches, batches)
+    assert_close(model.weight, saved(tmp_path, "best.pt")["model"]["weight"], atol=0, rtol=0)

@@ -108,7 +108,9 @@ def test_a_subclass_may_give_logits_and_mark_padding(name):
         torch.randn(90, generator=random),
         torch.randint(-1, 2, [90], generator=random),
     )
-    ours = Classification().default_metrics(logits) | Multilabel().default_metrics(logits)
+    ours = Classification().quick_default_metrics(logits) | Multilabel().quick_default_metrics(
+        logits
+    )
     theirs = metrics.for_two_classes() | metrics.for_label_sets()
     assert_same(ours[name], theirs[name], logits, targets)
 
@@ -119,14 +121,14 @@ def test_a_class_for_each_position_of_a_row():
         torch.rand(9, 4, 5, generator=random),
         torch.randint(4, [9, 5], generator=random),
     )
-    ours = Classification().default_metrics(scores)["accuracy"]
+    ours = Classification().quick_default_metrics(scores)["accuracy"]
     assert_same(ours, metrics.for_classes(4)["accuracy"], scores, targets)
 
 
 def test_unseen_labels_count_as_missed():
     scores, targets = torch.tensor([[0.9, 0.8], [0.1, 0.7]]), torch.tensor([[1, 0], [1, 1]])
     ours, theirs = (
-        Multilabel().default_metrics(scores)["micro_f1"],
+        Multilabel().quick_default_metrics(scores)["micro_f1"],
         metrics.for_label_sets()["micro_f1"],
     )
     assert_same(ours, theirs, scores, targets, unseen_labels=torch.tensor([2, 0]))
@@ -135,11 +137,21 @@ def test_unseen_labels_count_as_missed():
 
 def test_a_lower_error_is_better():
     scores = torch.tensor([1.0, 2.0])
-    ours = Regression().default_metrics(scores)["rmse"]
+    ours = Regression().quick_default_metrics(scores)["rmse"]
     assert_same(ours, metrics.for_values()["rmse"], scores, torch.zeros(2))
 
 
 def test_targets_are_never_broadcast():
     scores = torch.tensor([1.0, 2.0])
     with pytest.raises(DataError, match=r"shape \[2\] for targets of shape \[1\]"):
-        Regression().default_metrics(scores)["rmse"].update(scores, torch.zeros(1))
+        Regression().quick_default_metrics(scores)["rmse"].update(scores, torch.zeros(1))
+
+
+def test_a_subclass_builds_on_torchmetrics_objects():
+    class Twice(Classification):
+        def default_metrics(self, scores):
+            return {"again": super().default_metrics(scores)["accuracy"].clone()}
+
+    scores = torch.tensor([0.9, 0.2])
+    ((name, metric),) = Twice().quick_default_metrics(scores).items()
+    assert (name, metric(scores, torch.tensor([1, 1]))) == ("again", 0.5)

@@ -4,6 +4,7 @@ import copy
 import os
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Mapping
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,10 @@ from trainer.placement.memory import prefer_huge_pages
 RESERVED = "__trainer__"
 VERSION = 1
 _PLAIN = (type(None), bool, int, float, complex, str, torch.device, torch.dtype, torch.Size)
+
+
+saves_in_flight: set[Future[None]] = set()  # Reading waits for them, or it would find older files.
+os.register_at_fork(after_in_child=saves_in_flight.clear)
 
 
 def _walk(function: Callable[[Tensor, str], Any], node: Any, where: str = "") -> Any:
@@ -161,6 +166,7 @@ def load_checkpoint(
     path: str | os.PathLike[str], placement: Placement | None = None
 ) -> dict[str, Any]:
     """Each tensor goes to the device it was saved from, or straight to where `placement` says."""
+    wait(list(saves_in_flight))
     content, records = read_on_host(Path(path))
     placement = placement or Placement()
     targets = {record["device"]: placement(record["device"]) for record in records}

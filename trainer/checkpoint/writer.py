@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from trainer.checkpoint.storage import bytes_in, pack
+from trainer.checkpoint.storage import bytes_in, pack, saves_in_flight
 from trainer.placement.devices import CPU
 from trainer.placement.free_memory import free_bytes
 
@@ -32,10 +32,14 @@ class Writer:
             return False
         packed, pool = pack(content, independent=True), ThreadPoolExecutor(1, "checkpoint")
         try:
-            self._pending = pool, pool.submit(write, packed)
+            outcome = pool.submit(write, packed)
         except RuntimeError:  # The job is at its limit of threads.
             write(packed)
-        return self._pending is not None
+            return False
+        self._pending = pool, outcome
+        saves_in_flight.add(outcome)
+        outcome.add_done_callback(saves_in_flight.discard)
+        return True
 
     def wait(self) -> None:
         """Until the last save is on the disk and its copy is freed. Raises its error, once."""

@@ -114,7 +114,7 @@ class _Metrics:
     def update(self, predictions: Any, targets: Any, extras: Mapping[str, Any] | None) -> None:
         scores = self.task.scores(predictions)
         if self.metrics is None:
-            self.metrics = {**self.task.default_metrics(scores), **self.task.metrics}
+            self.metrics = {**self.task.quick_default_metrics(scores), **self.task.metrics}
             for metric in self.metrics.values():
                 _prepare(metric, self.device)
         for metric in self.metrics.values():

@@ -53,6 +53,10 @@ class Task(nn.Module):
         """Metrics to report beside `self.metrics`, given the first batch's scores."""
         return {}
 
+    def quick_default_metrics(self, scores: Any) -> dict[str, Any]:
+        """What the loop asks for: the same values, where possible without importing torchmetrics."""
+        return self.default_metrics(scores)
+
     def scores(self, predictions: Any) -> Any:
         """Predictions as metrics and `predict` give them: probabilities for logits, say."""
         return predictions

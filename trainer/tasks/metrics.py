@@ -1,6 +1,6 @@
 """The bundled tasks' metrics as torchmetrics metrics, for users' own code and configs.
 
-The tasks themselves use `default_metrics.py`, which is quicker to import.
+The loop uses `default_metrics.py`, which is quicker to import.
 """
 
 import torch

@@ -27,6 +27,13 @@ log = logging.getLogger("trainer")
 class Supervised(Task):
     takes_pairs = True
 
+    def quick_default_metrics(self, scores: Tensor) -> dict[str, Any]:
+        is_bundled = getattr(self.default_metrics, "__globals__", None) is globals()
+        return self._plain_metrics(scores) if is_bundled else self.default_metrics(scores)
+
+    def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
+        raise NotImplementedError
+
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         raise NotImplementedError
 
@@ -145,6 +152,13 @@ class Classification(_Weighted):
         return probabilities[:, 1] if logits.shape[1] == 2 and logits.dim() == 2 else probabilities
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
+        from trainer.tasks import metrics
+
+        if scores.dim() == 1:
+            return metrics.for_two_classes()
+        return metrics.for_classes(scores.shape[1])
+
+    def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
         if scores.dim() == 1:
             return {"accuracy": BinaryAccuracy(), "auroc": AUROC()}
         return {"accuracy": MulticlassAccuracy()}
@@ -187,6 +201,11 @@ class Multilabel(_Weighted):
         return predictions.double().sigmoid()
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
+        from trainer.tasks import metrics
+
+        return metrics.for_label_sets()
+
+    def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
         precisions = {f"precision_at_{k}": PrecisionAt(k) for k in (1, 3, 5)}
         return {**precisions, "micro_f1": MicroF1()}
 
@@ -238,4 +257,9 @@ class Regression(Supervised):
         return values * self.target_scale + self.target_mean
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
+        from trainer.tasks import metrics
+
+        return metrics.for_values()
+
+    def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
         return {"rmse": RootMeanSquaredError()}

@@ -4,9 +4,10 @@ import copy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.checkpoint.storage import is_plain_dense
+from trainer.loop.own_code import is_users
 from trainer.loop.state.parts import Weights
 from trainer.parallel.strategies import Strategy
 from trainer.placement import map_tensors
@@ -20,7 +21,7 @@ def restore_in_place(weights: Weights, saved: State, strategy: Strategy, is_mapp
     """`saved` is empty on other ranks than 0. `is_mapped` says that it rests on a file."""
     # The module's own state is overwritten and then loaded, so that its hooks still run.
     own = weights.state_dict()
-    forms = strategy.all_gather_object(_forms(own))
+    forms = strategy.all_gather_object(_forms(own) if _loads_plainly(weights.module) else {})
     alike = [
         name for name, form in _forms(saved).items() if all(f.get(name) == form for f in forms)
     ]
@@ -33,6 +34,15 @@ def restore_in_place(weights: Weights, saved: State, strategy: Strategy, is_mapp
     for name in alike:
         _fill(own[name], saved.get(name), strategy, is_mapped)
     weights.load_state_dict(state)
+
+
+def _loads_plainly(module: nn.Module) -> bool:
+    """A user's own way of loading may reset or skip a tensor, so it gets the saved ones."""
+    for part in module.modules():
+        hooks = [getattr(hook, "hook", hook) for hook in part._load_state_dict_pre_hooks.values()]
+        if any(map(is_users, [part.load_state_dict, part._load_from_state_dict, *hooks])):
+            return False
+    return True
 
 
 @torch.no_grad()

@@ -46,7 +46,7 @@ class CompiledSteps:
         return self.train.is_by_rows and self._obstacle() is None
 
     def _obstacle(self) -> str | None:
-        return eligibility.obstacle(self.train, self.settings, self.optimization.optimizer)
+        return eligibility.obstacle(self.train, self.settings, self.optimization)
 
     def run(self, batches: list[np.ndarray], tally: Tally) -> tuple[float, Tensor, int]:
         """A step for each array of row numbers. Returns the last one's rate, loss and count."""

@@ -12,9 +12,10 @@ from torch.nn.modules import module as torch_module
 from trainer import optim, tasks
 from trainer.backends import backend_for
 from trainer.loop.feed import Feed
+from trainer.loop.own_code import is_patched
 from trainer.loop.settings import Settings
-from trainer.loop.step.fusion import has_own_step
 from trainer.loop.step.mode import parameters_of
+from trainer.loop.step.optimization import Optimization
 from trainer.sparse import SparseLinear, SparseLoader
 
 _TASKS = tasks.Classification, tasks.Multilabel, tasks.Regression
@@ -29,19 +30,22 @@ def is_linear_on_cpu(train: Feed) -> bool:
     return is_alone and isinstance(strategy.module.model, SparseLinear)
 
 
-def obstacle(train: Feed, settings: Settings, optimizer: Any) -> str | None:
+def obstacle(train: Feed, settings: Settings, optimization: Optimization) -> str | None:
     """Why a linear model's steps on the CPU cannot be compiled, if they cannot."""
     module = train.strategy.module
+    optimizer: Any = optimization.optimizer
     plain = Settings()
     for name in ("accumulate", "clip_norm", "precision", "compile"):
         if getattr(settings, name) != getattr(plain, name):
             return f"trainer.{name} is set"
-    if type(module.task) not in _TASKS or _is_patched(module.task):
+    if type(module.task) not in _TASKS or is_patched(module.task):
         return f"the task is a {type(module.task).__name__} of its own"
-    if type(optimizer) not in _OPTIMIZERS or has_own_step(optimizer):
+    if type(optimizer) not in _OPTIMIZERS or is_patched(optimizer):
         return "the optimizer is not trainer.optim's SGD, Adagrad or Adam"
     if optimizer.has_step_hooks():
         return "the optimizer has hooks"
+    if _is_own_scheduler(optimization.schedule.scheduler):
+        return "the scheduler is a class of its own"
     loader, model = train.loader, module.model
     return (
         obstacle_in_loader(loader)
@@ -51,7 +55,7 @@ def obstacle(train: Feed, settings: Settings, optimizer: Any) -> str | None:
 
 
 def obstacle_in_loader(loader: Any) -> str | None:
-    if type(loader) is not SparseLoader or _is_patched(loader):
+    if type(loader) is not SparseLoader or is_patched(loader):
         return "the loader is not a plain SparseLoader"
     if loader.layout == "dense" or loader.dataset.stored_targets is None or loader.is_sharded:
         return "the batches are not one sparse matrix and its targets"
@@ -61,7 +65,7 @@ def obstacle_in_loader(loader: Any) -> str | None:
 def _obstacle_in_model(model: Any, optimizer: Any) -> str | None:
     kind = type(model)
     is_inherited = [getattr(kind, name) is getattr(SparseLinear, name) for name in _FORWARD_METHODS]
-    if not all(is_inherited) or _is_patched(model) or model._compiled_call_impl is not None:
+    if not all(is_inherited) or is_patched(model) or model._compiled_call_impl is not None:
         return f"{kind.__name__} has its own forward pass"
     if _has_hooks(model) or torch.is_anomaly_enabled():
         return "the model has hooks"
@@ -83,9 +87,11 @@ def _obstacle_in_size(loader: SparseLoader, model: Any) -> str | None:
     return None
 
 
-def _is_patched(instance: object) -> bool:
-    """Whether one of its methods is replaced on the instance itself."""
-    return any(callable(getattr(type(instance), name, None)) for name in vars(instance))
+def _is_own_scheduler(scheduler: Any) -> bool:
+    """A schedule is run ahead of the steps, and such a one might look at the weights."""
+    if scheduler is not None and not type(scheduler).__module__.startswith(("torch.", "trainer.")):
+        return True
+    return any(map(_is_own_scheduler, getattr(scheduler, "_schedulers", ())))
 
 
 def _has_hooks(model: nn.Module) -> bool:

@@ -45,6 +45,8 @@ class Stepper:
 
     def advance(self, tally: Tally, most: Callable[[], int]) -> Steps:
         """Take one step, or up to `most()` compiled ones; none if the epoch has no more."""
+        if self.train.is_by_rows and self.freezing.update():  # It decides what is possible.
+            self._tables = None
         if self.compiled.are_possible():
             wanted = min(most(), self.compiled.steps_per_call)
             rows = self.train.take_rows(wanted)
