@@ -37,3 +37,11 @@ def replacing(path: Path) -> Iterator[Path]:
 def printable(text: str) -> str:
     """With control characters spelled out, so that a terminal does not obey them."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def size_text(count: float) -> str:
+    for unit in ("bytes", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count} bytes" if unit == "bytes" else f"{count:.2f} {unit}"
+        count /= 1024
+    return f"{count:.2f} GiB"

@@ -146,7 +146,6 @@ def test_collectives_keep_devices_and_count_gpu_bytes(sim, group, device):
     dist.all_gather_object(objects, x)
     dist.broadcast_object_list(objects)
     dist.barrier()
-    assert not dist.is_nccl_available()
     assert {t.device for t in (x, s, *gathered, *objects)} == {device}
     assert gathered[0].tolist() == objects[0].tolist() == s.to_dense().tolist() == [1] * 4
     assert sim.bytes_between_gpus == (3 * 16 + 48 if device == G1 else 0)

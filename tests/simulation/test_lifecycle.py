@@ -162,7 +162,6 @@ def test_a_function_compiled_beforehand_runs_uncompiled():
         lambda: torch.cuda.memory_snapshot(),
         lambda: torch.cuda.utilization(),
         lambda: torch.cuda._lazy_init(),
-        lambda: nn.parallel.DistributedDataParallel(nn.Linear(1, 1, device=G0)),
         lambda: torch.nested.nested_tensor([torch.ones(1)], layout=torch.jagged).to(G0),
         lambda: torch.from_dlpack(torch.ones(1, device=G0)),
     ],

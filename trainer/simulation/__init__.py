@@ -6,6 +6,9 @@ views, parameters, `.data =` and tensors saved for backward share it. A function
 results; `patches` lists what else is replaced while a simulation runs.
 """
 
+# In a rehearsal this import starts the simulation, which needs the modules below to be whole.
+import torch  # noqa: F401
+
 from trainer.simulation.core.ledger import Simulation
 from trainer.simulation.lifecycle import simulate
 

@@ -52,6 +52,16 @@ _unwrap = require("torch._C._functorch.get_unwrapped")
 parse_to = require("torch._C._nn._parse_to")
 pad_packed_sequence = require("torch._pad_packed_sequence")
 
+# Attention by its formula, and not by whichever kernel the CPU would pick.
+attention_formula = require("torch._scaled_dot_product_attention_math")
+
+# torch works out shapes with fake tensors, which have no memory to place.
+_active_mode = require("torch._C._get_dispatch_mode")
+_FAKE = require("torch._C._TorchDispatchModeKey").FAKE
+
+# The handle of a collective that is over, in a form that C++ can use.
+work_from_future = require("torch._C._distributed_c10d._create_work_from_future")
+
 # To run an operator's own kernel, and to switch the simulated autocast kernels on and off.
 DispatchKey = require("torch._C.DispatchKey")
 _KeySet = require("torch._C.DispatchKeySet")
@@ -73,6 +83,19 @@ class PlainDispatchMode(DispatchMode):  # type: ignore[misc, valid-type]
 
     def __exit__(self, *error: object) -> None:
         _pop_dispatch_mode()
+
+
+def is_faking() -> bool:
+    return _active_mode(_FAKE) is not None
+
+
+def is_wrapper(kind: type[Tensor]) -> bool:
+    """Whether the class, like DTensor, computes with other tensors that it holds."""
+    return kind.__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return not (is_wrapper(type(tensor)) or tensor.is_nested or _is_wrapped(tensor))
 
 
 def schema(op: Any) -> Any:
@@ -108,18 +131,19 @@ def untyped(storage: Any) -> torch.UntypedStorage:
 
 def storages(tensor: Tensor) -> list[torch.UntypedStorage]:
     """The memory behind a tensor, values first. Call it with function modes off."""
-    if tensor.is_meta:
-        return []
-    if tensor.layout is torch.strided:
-        while _is_wrapped(tensor):
-            tensor = _unwrap(tensor)
-        return [tensor.untyped_storage()]
-    return [part.untyped_storage() for part in parts(tensor)]
+    while _is_wrapped(tensor):
+        tensor = _unwrap(tensor)
+    return [] if tensor.is_meta else [part.untyped_storage() for part in parts(tensor)]
 
 
 def parts(tensor: Tensor) -> tuple[Tensor, ...]:
     """The dense tensors that make up a tensor; none if its layout is not simulated."""
-    layout = tensor.layout
+    layout, kind = tensor.layout, type(tensor)
+    if kind is not Tensor and layout is torch.strided and is_wrapper(kind):
+        names = tensor.__tensor_flatten__()[0] if hasattr(kind, "__tensor_flatten__") else None  # type: ignore[attr-defined]
+        held = [getattr(tensor, name) for name in names or ()]
+        inner = [part for each in held if isinstance(each, Tensor) for part in parts(each)]
+        return tuple(inner) if names else (tensor,)
     if layout is torch.strided:
         return (tensor,)
     if layout is torch.jagged:  # A Python class around two plain tensors.

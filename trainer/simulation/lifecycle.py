@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,10 +11,12 @@ import torch
 from trainer.errors import PlacementError
 from trainer.simulation import internals
 from trainer.simulation.core.ledger import Simulation
+from trainer.simulation.core.order import finish
 from trainer.simulation.core.state import ThreadState, world
 from trainer.simulation.dispatch import autocast
 from trainer.simulation.dispatch.threads import simulated_thread
-from trainer.simulation.patches import patches
+from trainer.simulation.distributed import nccl
+from trainer.simulation.patches import New, patches
 
 
 @contextlib.contextmanager
@@ -29,6 +32,12 @@ def simulate(
         memory: The bytes of each GPU. Going beyond them raises `torch.OutOfMemoryError`.
     """
     simulation = Simulation(count, allowed, memory)
+    with running(simulation):
+        yield simulation
+
+
+@contextlib.contextmanager
+def running(simulation: Simulation) -> Iterator[None]:
     _check(simulation)
     _warn_if_untested()
     autocast.register_kernels()
@@ -41,14 +50,24 @@ def simulate(
                 for name, value in replacements.items():
                     _replace(stack, owner, name, value)
         _replace(stack, world, "running", True)
+        stack.callback(_end_work, simulation)
+        if "USE_HUB_KERNELS" not in os.environ:  # Or transformers would fetch real GPU kernels.
+            os.environ["USE_HUB_KERNELS"] = "NO"
+            stack.callback(os.environ.pop, "USE_HUB_KERNELS", None)
         with simulated_thread():
-            yield simulation
+            yield
+
+
+def _end_work(simulation: Simulation) -> None:
+    nccl.leave_all()
+    for queue in simulation.queues():  # Tensors may be kept for a later simulation.
+        finish(queue.clock)
 
 
 def _check(simulation: Simulation) -> None:
     if world.running:
         raise PlacementError("A simulation is already running. End it before starting another.")
-    count = simulation.count
+    count = simulation.installed
     if type(count) is not int or count < 0:
         raise PlacementError(f"Cannot simulate {count!r} GPUs. Give a count, such as simulate(2).")
     if absent := [index for index in simulation.allowed or () if index not in range(count)]:
@@ -69,10 +88,12 @@ def _warn_if_untested() -> None:
 
 
 def _replace(stack: contextlib.ExitStack, owner: Any, name: str, value: Any) -> None:
-    if not hasattr(owner, name):
+    if isinstance(value, New):
+        value = value.value
+    elif not hasattr(owner, name):
         internals.require(f"{owner.__name__}.{name}")
     if name in vars(owner):
         stack.callback(setattr, owner, name, vars(owner)[name])
-    else:  # Inherited.
+    else:  # Inherited, or new.
         stack.callback(delattr, owner, name)
     setattr(owner, name, value)

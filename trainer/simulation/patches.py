@@ -6,32 +6,51 @@ import inspect
 import logging
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, NamedTuple
 
 import torch
 import torch.cuda.comm
+import torch.distributed as dist
 
 from trainer.simulation.core.state import world
-from trainer.simulation.cuda import comm, runtime, streams
+from trainer.simulation.cuda import comm, runtime, sharing, streams
 from trainer.simulation.cuda.generators import Generator
+from trainer.simulation.cuda.tensor_types import tensor_types
 from trainer.simulation.dispatch import gradients, methods, storages, threads
+from trainer.simulation.distributed import engines, nccl
 from trainer.simulation.internals import require
+from trainer.simulation.kernels import attention
+
+if _HAS_TRITON := importlib.util.find_spec("triton") is not None:
+    from trainer.simulation.cuda import triton_kernels
 
 Patches = dict[Any, dict[str, Any]]
 
 
+class New(NamedTuple):
+    """A name that a build of torch without CUDA lacks."""
+
+    value: Any
+
+
 def patches() -> list[Patches]:
-    return [_cuda(), _tensors(), _threads(), _compiler(), _triton(), _private()]
+    return [_cuda(), _tensors(), _distributed(), _threads(), _compiler(), _triton(), _private()]
 
 
 def _cuda() -> Patches:
-    count, seed = world.simulation.count, torch.initial_seed()
+    simulation, seed = world.simulation, torch.initial_seed()
+    generators = tuple(Generator.default(index, seed) for index in range(simulation.installed))
     devices = {"current_device": runtime.current_device, "device_count": runtime.device_count}
     memory = {
         "empty_cache": lambda: None,
+        "reset_accumulated_memory_stats": lambda device=None: None,
         "mem_get_info": runtime.mem_get_info,
         "memory_stats_as_nested_dict": runtime.memory_stats,
         "reset_peak_memory_stats": runtime.reset_peak_memory_stats,
+        "reset_max_memory_allocated": runtime.reset_peak_memory_stats,
+        "reset_max_memory_cached": runtime.reset_peak_memory_stats,
+        "set_per_process_memory_fraction": runtime.set_memory_fraction,
     }
     queues = {"Event": streams.Event, "Stream": streams.Stream}
     return {
@@ -41,13 +60,16 @@ def _cuda() -> Patches:
             **devices,
             **memory,
             **queues,
+            **tensor_types(),
             "can_device_access_peer": runtime.can_device_access_peer,
             "current_stream": streams.current_stream,
-            "default_generators": tuple(Generator(i).manual_seed(seed) for i in range(count)),
+            "default_generators": generators,
             "default_stream": streams.default_stream,
             "get_device_properties": runtime.get_device_properties,
-            "init": world.simulation.refuse_if_forked,
-            "is_available": lambda: count > 0,
+            "init": simulation.initialize,
+            "ipc_collect": lambda: None,
+            "is_available": simulation.is_available,
+            "is_initialized": simulation.is_initialized,
             "is_current_stream_capturing": lambda: False,
             "set_device": runtime.set_device,
             "set_stream": streams.set_stream,
@@ -58,17 +80,11 @@ def _cuda() -> Patches:
         # A CUDA build would hand simulated tensors to these libraries.
         torch.backends.cudnn: {"is_acceptable": lambda tensor: False},
         torch.cuda.nccl: {"is_available": lambda tensors: False},
-        **{
-            module: {"is_nccl_available": lambda: False}
-            for module in (torch.distributed, getattr(torch.distributed, "distributed_c10d", None))
-            if hasattr(module, "is_nccl_available")
-        },
     }
 
 
 def _tensors() -> Patches:
     function, node = torch.autograd.Function, torch.autograd.function.BackwardCFunction
-    ddp = torch.nn.parallel.DistributedDataParallel
     communication = {
         "broadcast": comm.broadcast,
         "broadcast_coalesced": comm.broadcast_coalesced,
@@ -81,12 +97,32 @@ def _tensors() -> Patches:
         torch.UntypedStorage: {
             "__new__": staticmethod(storages.new),
             "device": property(storages.device),
+            "resize_": storages.resize_,
         },
         torch.cuda.comm: communication,
         torch.nn.parallel.comm: communication,
-        ddp: {"__init__": comm.refusing_gpu_modules(ddp.__init__)},
+        torch.nn.functional: {"scaled_dot_product_attention": attention.attention},
         function: {"apply": gradients.custom_forward(inspect.getattr_static(function, "apply"))},
         node: {"apply": gradients.custom_backward(node.apply)},
+    }
+
+
+def _distributed() -> Patches:
+    c10d, group, reducer = dist.distributed_c10d, dist.ProcessGroup, dist.Reducer
+    backend = {"is_nccl_available": lambda: True, "ProcessGroupNCCL": New(nccl.ProcessGroupNCCL)}
+    helpers = "_verify_params_across_processes", "_broadcast_coalesced"
+    steps = "_rebuild_buckets", "_get_zeros_like_grad_buckets", "_delay_all_reduce"
+    reducers = require("multiprocessing.reduction.ForkingPickler._extra_reducers")
+    shared = {kind: sharing.reducing(reducers[kind]) for kind in (torch.Tensor, torch.nn.Parameter)}
+    return {
+        dist: backend | {name: engines.beside_arguments(getattr(dist, name)) for name in helpers},
+        c10d: backend | {"default_pg_nccl_timeout": nccl.DEFAULT_TIMEOUT},
+        group: {name: nccl.leaving(getattr(group, name)) for name in ("shutdown", "abort")},
+        reducer: {
+            "__init__": engines.making_reducer(reducer.__init__),
+            **{name: engines.on_reducers_gpu(getattr(reducer, name)) for name in steps},
+        },
+        ForkingPickler: {"_extra_reducers": reducers | shared},
     }
 
 
@@ -115,18 +151,14 @@ def _compiler() -> Patches:
 
 
 def _triton() -> Patches:
-    if importlib.util.find_spec("triton") is None:
-        return {}
-    from trainer.simulation.cuda import triton_kernels
-
-    return triton_kernels.patches()
+    return triton_kernels.patches() if _HAS_TRITON else {}
 
 
 def _private() -> Patches:
     run_backward = require("torch.autograd._engine_run_backward")
     push_hooks = require("torch._C._autograd._push_saved_tensors_default_hooks")
     group = require("torch._C._group_tensors_by_device_and_dtype")
-    cuda = torch.device("cuda")
+    cuda, cpu = torch.device("cuda"), torch.device("cpu")
     return {
         torch.cuda: {
             # `with torch.cuda.device(...)` calls these.
@@ -138,6 +170,11 @@ def _private() -> Patches:
             # C++ calls this before it first touches a real GPU.
             "_lazy_init": runtime.refusal("This use of CUDA, or this thread,"),
         },
+        torch.cuda.random: {
+            "_lazy_call": runtime.call_now,
+            "_lazy_init": world.simulation.initialize,
+        },
+        torch.cuda.nvtx: {"_nvtx": runtime.Markers()},
         # DataParallel would keep simulated streams in this cache.
         require("torch.nn.parallel._functions"): {"_streams": None},
         # Hooks, and the forward pass that activation checkpointing repeats, are user code.
@@ -153,6 +190,8 @@ def _private() -> Patches:
         },
         torch._C: {
             "_group_tensors_by_device_and_dtype": comm.by_simulated_device(group),
+            "_get_accelerator": lambda *check: cuda if world.simulation.count else cpu,
+            "_cuda_clearCublasWorkspaces": New(lambda: None),
             # torch.accelerator is a thin layer over these.
             "_accelerator_emptyCache": lambda: None,
             "_accelerator_exchangeDevice": runtime.exchange_device,

@@ -54,7 +54,7 @@ class Task(nn.Module):
         return {}
 
     def quick_default_metrics(self, scores: Any) -> dict[str, Any]:
-        """What the loop asks for: the same values, where possible without importing torchmetrics."""
+        """What the loop asks for: the same values, if possible without torchmetrics."""
         return self.default_metrics(scores)
 
     def scores(self, predictions: Any) -> Any:

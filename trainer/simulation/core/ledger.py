@@ -8,7 +8,10 @@ from collections.abc import Iterable
 import torch
 
 from trainer.errors import PlacementError
-from trainer.simulation.core.messages import explain, size_text
+from trainer.output import size_text
+from trainer.simulation.core.messages import explain
+from trainer.simulation.core.order import Queue
+from trainer.simulation.core.origins import current_line
 
 CPU = -1  # Devices are plain indices, as in Tensor.get_device().
 
@@ -26,12 +29,13 @@ class Simulation:
         transferred_bytes: Their bytes. A sparse tensor counts its values and its indices.
         collective_bytes: Bytes of the GPU tensors that this process gave to `torch.distributed`.
         synchronizations: Times that the host would have waited for a GPU.
+        waits: The same times, by the line of the user's that waited.
         launches: Triton kernels, and GPU operators that do more than view or allocate memory.
         contexts: The devices on which CUDA would have made a context.
     """
 
     def __init__(self, count: int, allowed: Iterable[int] | None, memory: int) -> None:
-        self.count = count
+        self._count = count
         self.allowed = None if allowed is None else tuple(allowed)
         self.memory = memory
         self.allocations: Counter[str] = Counter()
@@ -39,13 +43,26 @@ class Simulation:
         self.transferred_bytes: Counter[tuple[str, str]] = Counter()
         self.collective_bytes = 0
         self.synchronizations = 0
+        self.waits: Counter[str] = Counter()
         self.launches = 0
         self.contexts: set[str] = set()
+        self.fractions: dict[int, float] = {}  # Of a GPU's memory, where the program set one.
+        self.highest: Counter[int] = Counter()  # Peak bytes, which no program can reset.
         self._live: Counter[int] = Counter()
         self._peak: Counter[int] = Counter()
         self._freed: deque[tuple[int, int]] = deque()
         self._lock = threading.Lock()
         self._process = os.getpid()
+        self._queues: dict[tuple[int, int], Queue] = {}
+
+    @property
+    def count(self) -> int:
+        return self._count
+
+    @property
+    def installed(self) -> int:
+        """The number of GPUs, with any that are hidden from this process."""
+        return self._count
 
     @property
     def bytes_between_gpus(self) -> int:
@@ -57,7 +74,18 @@ class Simulation:
     def is_forked(self) -> bool:
         return os.getpid() != self._process
 
-    def refuse_if_forked(self) -> None:
+    def is_initialized(self) -> bool:
+        return not self.is_forked()
+
+    def is_available(self) -> bool:
+        return self.count > 0
+
+    def physical(self, index: int) -> int:
+        """The GPU's number on its machine, by which other processes know it."""
+        return index
+
+    def initialize(self) -> None:
+        """Called wherever torch would start CUDA."""
         if self.is_forked():
             raise PlacementError(
                 explain(
@@ -67,7 +95,7 @@ class Simulation:
             )
 
     def open_context(self, index: int, cause: str) -> None:
-        self.refuse_if_forked()
+        self.initialize()
         if self.allowed is not None and index not in self.allowed:
             allowed = ", ".join(map(device_name, self.allowed)) or "the CPU"
             raise PlacementError(
@@ -83,10 +111,11 @@ class Simulation:
         self.open_context(index, "allocation")
         with self._lock:
             live = self._live_bytes(index)
-            if live + size > self.memory:
+            if live + size > self.memory * self.fractions.get(index, 1):
                 raise self._out_of_memory(index, size, live)
             self._live[index] = live + size
             self._peak[index] = max(self._peak[index], live + size)
+            self.highest[index] = max(self.highest[index], live + size)
             self.allocations[device_name(index)] += 1
 
     def free(self, index: int, size: int) -> None:
@@ -103,7 +132,7 @@ class Simulation:
             self._peak[index] = self._live_bytes(index)
 
     def record_transfer(self, source: int, target: int, size: int) -> None:
-        self.refuse_if_forked()
+        self.initialize()
         route = device_name(source), device_name(target)
         with self._lock:
             self.transfers[route] += 1
@@ -114,13 +143,26 @@ class Simulation:
             self.collective_bytes += size
 
     def record_wait(self) -> None:
-        self.refuse_if_forked()
+        self.initialize()
+        line = str(current_line() or "an unknown line")
         with self._lock:
             self.synchronizations += 1
+            self.waits[line] += 1
 
     def record_launch(self) -> None:
         with self._lock:
             self.launches += 1
+
+    def queue(self, index: int, stream_id: int) -> Queue:
+        key = index, stream_id
+        if key not in self._queues:
+            name = f"stream {stream_id}" if stream_id else "the default stream"
+            self._queues.setdefault(key, Queue(f"{name} of {device_name(index)}"))
+        return self._queues[key]
+
+    def queues(self, index: int | None = None) -> list[Queue]:
+        """Those of one GPU, or of all."""
+        return [queue for key, queue in list(self._queues.items()) if index in (None, key[0])]
 
     def _live_bytes(self, index: int) -> int:
         while self._freed:

@@ -15,6 +15,10 @@ class NotSimulatedError(PlacementError, NotImplementedError):
     """A part of CUDA that the simulation has no model of."""
 
 
+class NoKernelError(PlacementError, NotImplementedError):
+    """An operator, or a dtype of one, that CUDA lacks."""
+
+
 def explain(problem: str, repair: str, details: Iterable[str] = ()) -> str:
     lines = [problem]
     if line := current_line():
@@ -26,11 +30,3 @@ def explain(problem: str, repair: str, details: Iterable[str] = ()) -> str:
 
 def not_simulated(what: str, repair: str = "Skip it in a rehearsal.") -> NotSimulatedError:
     return NotSimulatedError(explain(f"{what} is not simulated.", repair))
-
-
-def size_text(count: float) -> str:
-    for unit in ("bytes", "KiB", "MiB"):
-        if count < 1024:
-            return f"{count} bytes" if unit == "bytes" else f"{count:.2f} {unit}"
-        count /= 1024
-    return f"{count:.2f} GiB"

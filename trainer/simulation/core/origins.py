@@ -14,13 +14,18 @@ class Line(NamedTuple):
     file: str
     number: int
     is_users: bool
+    inner: "Line | None" = None  # The line of an installed package that this one led to.
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.number}"
+        text = f"{self.file}:{self.number}"
+        if self.inner:
+            text += f" (in {str(self.inner).rpartition(f'-packages{os.sep}')[2]})"
+        return text
 
 
 class _Owner(enum.Enum):
     USER = enum.auto()
+    INSTALLED = enum.auto()  # Named beside the user's line, or in its place.
     FALLBACK = enum.auto()  # Named only if no frame is the user's.
     LIBRARY = enum.auto()
 
@@ -28,6 +33,7 @@ class _Owner(enum.Enum):
 _SIMULATION = f"{Path(__file__).parents[1]}{os.sep}"
 _TRAINER = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_COMMANDS = sysconfig.get_path("scripts") + os.sep
 _LIBRARIES = {
     *("torch", "torchmetrics", "numpy", "lightning_utilities", "typing_extensions"),
     # These start a run, so they lie at the bottom of its stack.
@@ -42,9 +48,11 @@ def _owner(frame: FrameType) -> _Owner:
         return _Owner.LIBRARY if file.startswith(_SIMULATION) else _Owner.FALLBACK
     if file == "<string>":  # `python -c`, which is also how multiprocessing starts a process.
         return _Owner.FALLBACK
-    if file.startswith(_STANDARD_LIBRARY) and "-packages" not in file:  # site- or dist-packages
+    if _package(frame) in _LIBRARIES or file.startswith(_COMMANDS):
         return _Owner.LIBRARY
-    return _Owner.LIBRARY if _package(frame) in _LIBRARIES else _Owner.USER
+    if f"-packages{os.sep}" in file:  # site- or dist-packages
+        return _Owner.INSTALLED
+    return _Owner.LIBRARY if file.startswith(_STANDARD_LIBRARY) else _Owner.USER
 
 
 def _package(frame: FrameType) -> str:
@@ -53,20 +61,24 @@ def _package(frame: FrameType) -> str:
 
 
 def is_inside(package: str) -> bool:
-    return any(_package(frame) == package for frame, _ in traceback.walk_stack(None))
+    modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(None))
+    return any(f"{module}.".startswith(f"{package}.") for module in modules)
 
 
 def current_line() -> Line | None:
-    """The user's innermost line, or else the trainer's. Runs for every new tensor."""
+    """The user's innermost line, or else a package's or the trainer's. Runs for every operator."""
     library, user = _Owner.LIBRARY, _Owner.USER
     frame: FrameType | None = sys._getframe(1)
-    fallback = None
+    installed = fallback = None
     while frame is not None:
         file = frame.f_code.co_filename
         owner = _owners.get(file) or _owners.setdefault(file, _owner(frame))
         if owner is user:
-            return Line(file, frame.f_lineno, True)
-        if fallback is None and owner is not library:
-            fallback = frame
+            return Line(file, frame.f_lineno, True, installed)
+        if owner is not library:
+            if owner is _Owner.INSTALLED:
+                installed = installed or Line(file, frame.f_lineno, True)
+            else:
+                fallback = fallback or Line(file, frame.f_lineno, False)
         frame = frame.f_back
-    return fallback and Line(fallback.f_code.co_filename, fallback.f_lineno, False)
+    return installed or fallback

@@ -8,6 +8,7 @@ import torch
 from trainer.errors import PlacementError
 from trainer.simulation.core.ledger import CPU, Simulation
 from trainer.simulation.core.messages import explain
+from trainer.simulation.core.order import Queue, finish
 
 
 class ThreadState(threading.local):
@@ -17,6 +18,8 @@ class ThreadState(threading.local):
         self.ambient: int | None = CPU  # Where operators with no operands allocate; None: unknown.
         self.forced = False  # The caller named `ambient`, so it also beats the operands.
         self.last = CPU  # Where the latest operator ran: the guess when `ambient` is unknown.
+        self.last_work: Any = None  # Of a collective.
+        self.scratch = False  # New memory is not counted, as CUDA's kernel would need none.
 
 
 class World:
@@ -72,6 +75,17 @@ def gpu_index(device: Any = None) -> int:
     if index is None or index == CPU:
         raise ValueError(f"Expected a cuda device, but got: {device}")
     return index
+
+
+def current_queue(index: int) -> Queue:
+    stream = world.thread.streams.get(index)
+    return world.simulation.queue(index, 0 if stream is None else stream.stream_id)
+
+
+def wait_for_gpu(index: int) -> None:
+    """The host waits for the current stream of this GPU."""
+    world.simulation.record_wait()
+    finish(current_queue(index).clock)
 
 
 def as_device(index: int) -> torch.device:

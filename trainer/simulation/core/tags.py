@@ -39,6 +39,7 @@ class Tag:
     loose: bool = False
     pinned: bool = False
     allocation: Allocation | None = None
+    uses: dict[Any, Any] | None = None  # Kept by `races`.
 
 
 _UNSEEN = Tag(CPU)
@@ -86,11 +87,16 @@ def stamp_storage(storage: UntypedStorage, index: int, loose: bool = False) -> N
     """Place memory that is new or loose. Memory that has a place never moves."""
     tag = storage.__dict__.get(_KEY)
     if tag is None or (tag.loose and not loose):
-        held = None if loose or index == CPU else Allocation(index, storage.nbytes())
+        is_counted = not (loose or index == CPU or world.thread.scratch)
+        held = Allocation(index, storage.nbytes()) if is_counted else None
         made = tag.made if tag else current_line()
         storage.__dict__[_KEY] = Tag(index, made, loose=loose, allocation=held)
     elif tag.allocation and tag.allocation.size != storage.nbytes():  # Resized in place.
         tag.allocation = Allocation(tag.index, storage.nbytes())
+
+
+def retag(storage: UntypedStorage, tag: Tag) -> None:
+    storage.__dict__[_KEY] = tag
 
 
 def stamp(tensor: Tensor, index: int, loose: bool = False) -> None:

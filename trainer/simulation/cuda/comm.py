@@ -10,7 +10,7 @@ from torch import Tensor
 from trainer.simulation.core.ledger import CPU
 from trainer.simulation.core.messages import not_simulated
 from trainer.simulation.core.state import as_device, gpu_index
-from trainer.simulation.core.tags import first_gpu, index_of
+from trainer.simulation.core.tags import index_of
 
 
 def _refuse_out(out: Any) -> None:
@@ -68,19 +68,6 @@ def broadcast_coalesced(
     if others and any(t.layout not in (torch.strided, torch.sparse_coo) for t in tensors):
         raise RuntimeError("Compressed sparse tensors cannot be flattened for a broadcast")
     return [list(tensors), *([t.detach().to(index) for t in tensors] for index in others)]
-
-
-def refusing_gpu_modules(init: Callable[..., None]) -> Callable[..., None]:
-    """DistributedDataParallel makes its buckets in C++, where every gradient is on the CPU."""
-
-    def wrapper(self: Any, module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
-        if first_gpu(module.parameters()) != CPU:
-            raise not_simulated(
-                "torch's DistributedDataParallel", "Use strategy=ddp, or plain collectives."
-            )
-        init(self, module, *args, **kwargs)
-
-    return wrapper
 
 
 def by_simulated_device(group: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,8 +1,10 @@
 """A random generator for each simulated GPU."""
 
+import contextlib
 import struct
 import threading
 import weakref
+from collections.abc import Iterator
 from typing import Any, Self
 
 import torch
@@ -42,6 +44,13 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
         self._device = as_device(device) if isinstance(device, int) else torch.device(device)
         self.manual_seed(_HostGenerator().initial_seed())
         _on_gpus[internals.generator_identity(self)] = self
+
+    @classmethod
+    def default(cls, index: int, seed: int) -> "Generator":
+        """Also for a GPU that `CUDA_VISIBLE_DEVICES` hides for now."""
+        generator = _HostGenerator.__new__(cls)
+        cls.__init__(generator, index)
+        return generator.manual_seed(seed)
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -84,6 +93,15 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
 
     def __setstate__(self, state: Any) -> None:
         self.set_state(state)
+
+    @contextlib.contextmanager
+    def replaying(self, seed: int, offset: int) -> Iterator[None]:
+        reached = self._seed, self._offset
+        self._seed, self._offset = seed, offset
+        try:
+            yield
+        finally:
+            self._seed, self._offset = reached
 
     def advance(self) -> torch.Generator:
         """The CPU generator from which the next operator draws."""

@@ -1,6 +1,8 @@
 """The device and memory queries of `torch.cuda`."""
 
 import inspect
+import uuid
+from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -11,19 +13,56 @@ from trainer.simulation.core.state import gpu_index, world
 # These only call functions that are simulated, or ask about the build.
 _WORK_UNCHANGED = """
     get_arch_list get_device_capability get_device_name get_gencode_flags get_rng_state
-    get_rng_state_all initial_seed is_bf16_supported is_initialized is_tf32_supported manual_seed
+    get_rng_state_all initial_seed is_bf16_supported is_tf32_supported manual_seed
     manual_seed_all max_memory_allocated max_memory_reserved memory_allocated memory_reserved
-    memory_stats seed seed_all set_rng_state set_rng_state_all stream
+    memory_stats memory_summary seed seed_all set_rng_state set_rng_state_all stream
 """
 _REFUSED_CLASSES = ("CUDAGraph", "ExternalStream", "MemPool", "graph")
 
 
+_POOLED = """
+    allocation segment active inactive_split allocated_bytes reserved_bytes active_bytes
+    inactive_split_bytes requested_bytes
+"""
+_COUNTS = """
+    num_alloc_retries num_ooms num_sync_all_streams num_device_alloc num_device_free
+    num_oom_rejections
+"""
+
+
 class DeviceProperties(NamedTuple):
+    """Those of an H100, but for its name and its memory."""
+
     total_memory: int
+    uuid: str
+    pci_bus_id: int
     name: str = "Simulated GPU"
     major: int = 9
     minor: int = 0
-    multi_processor_count: int = 1
+    multi_processor_count: int = 132
+    max_threads_per_multi_processor: int = 2048
+    max_threads_per_block: int = 1024
+    regs_per_multiprocessor: int = 65536
+    warp_size: int = 32
+    L2_cache_size: int = 50 << 20
+    shared_memory_per_block: int = 48 << 10
+    shared_memory_per_block_optin: int = 227 << 10
+    shared_memory_per_multiprocessor: int = 228 << 10
+    clock_rate: int = 1_980_000
+    memory_clock_rate: int = 2_619_000
+    memory_bus_width: int = 5120
+    is_integrated: int = 0
+    is_multi_gpu_board: int = 0
+    gcnArchName: str = "Simulated GPU"
+    pci_device_id: int = 0
+    pci_domain_id: int = 0
+
+
+class Markers:
+    """Stands in for NVTX, whose marks only a profiler would see."""
+
+    def __getattr__(self, name: str) -> Any:
+        return lambda *args: 0
 
 
 def device_count() -> int:
@@ -31,7 +70,7 @@ def device_count() -> int:
 
 
 def current_device() -> int:
-    world.simulation.refuse_if_forked()
+    world.simulation.initialize()
     return world.thread.current
 
 
@@ -47,9 +86,15 @@ def set_device(device: Any) -> None:
     exchange_device(device)
 
 
+def call_now(function: Callable[[], None], **options: Any) -> None:
+    """torch would put off seeding until CUDA has started."""
+    function()
+
+
 def get_device_properties(device: Any = None) -> DeviceProperties:
-    gpu_index(device)
-    return DeviceProperties(world.simulation.memory)
+    world.simulation.initialize()
+    number = world.simulation.physical(gpu_index(device))
+    return DeviceProperties(world.simulation.memory, str(uuid.UUID(int=number)), number)
 
 
 def can_device_access_peer(device: Any, peer_device: Any) -> bool:
@@ -59,8 +104,20 @@ def can_device_access_peer(device: Any, peer_device: Any) -> bool:
 def memory_stats(device: Any = None) -> dict[str, Any]:
     """No allocator keeps freed blocks here, so what is reserved is what is allocated."""
     live, peak = world.simulation.usage(gpu_index(device))
-    kinds = "allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes"
-    return {kind: {"all": {"current": live, "peak": peak}} for kind in kinds}
+    unknown = dict.fromkeys(("current", "peak", "allocated", "freed"), 0)
+    stats: dict[str, Any] = dict.fromkeys(_COUNTS.split(), 0)
+    stats |= {"max_split_size": -1, "oversize_allocations": unknown, "oversize_segments": unknown}
+    for kind in _POOLED.split():
+        is_known = kind.endswith("_bytes") and "split" not in kind
+        known = unknown | {"current": live, "peak": peak} if is_known else unknown
+        stats[kind] = {"all": known, "large_pool": known, "small_pool": unknown}
+    return stats
+
+
+def set_memory_fraction(fraction: float, device: Any = None) -> None:
+    if not 0 <= fraction <= 1:
+        raise ValueError(f"Invalid fraction value: {fraction}. Allowed range: 0~1")
+    world.simulation.fractions[gpu_index(device)] = fraction
 
 
 def reset_peak_memory_stats(device: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""Streams and events. Work is done by the time it is queued, so there is nothing to wait for."""
+"""Streams and events. Work is done by the time it is queued, so they only note its order."""
 
 import itertools
 import time
@@ -6,19 +6,34 @@ from typing import Any, Self
 
 import torch
 
+from trainer.simulation.core.order import Clock, finish
 from trainer.simulation.core.state import as_device, gpu_index, world
 
 _numbers = itertools.count(1)
 
 
 class Stream:
-    def __init__(self, device: Any = None, priority: int = 0, *, stream_id: int | None = None):
-        self.device_index = gpu_index(device)
+    def __init__(
+        self,
+        device: Any = None,
+        priority: int = 0,
+        *,
+        stream_id: int | None = None,
+        device_index: int | None = None,
+        device_type: int | None = None,
+    ) -> None:
+        self.device_index = gpu_index(device if device_index is None else device_index)
         self.device, self.priority = as_device(self.device_index), priority
         if stream_id is None:
             world.simulation.open_context(self.device_index, "stream")
         self.stream_id = next(_numbers) if stream_id is None else stream_id
+        self.cuda_stream = self.stream_id
+        self.queue = world.simulation.queue(self.device_index, self.stream_id)
         self._entered: list[Any] = []
+
+    @staticmethod
+    def priority_range() -> tuple[int, int]:
+        return 0, -3
 
     def record_event(self, event: "Event | None" = None) -> "Event":
         event = event or Event()
@@ -32,13 +47,16 @@ class Stream:
         self.wait_event(stream.record_event())
 
     def query(self) -> bool:
+        finish(self.queue.clock)  # Having been told so, the host may rely on it.
         return True
 
     def is_capturing(self) -> bool:
         return False
 
     def synchronize(self) -> None:
-        synchronize(self.device)
+        world.simulation.open_context(self.device_index, "synchronization")
+        world.simulation.record_wait()
+        finish(self.queue.clock)
 
     def __enter__(self) -> Self:
         self._entered.append(torch.cuda.stream(self))  # type: ignore[arg-type]
@@ -59,10 +77,11 @@ class Stream:
 
 
 class Event:
-    def __init__(self, enable_timing: bool = False, *options: Any, **named_options: Any) -> None:
+    def __init__(self, enable_timing: Any = False, *options: Any, **named_options: Any) -> None:
         self.device: torch.device | None = None
-        self._timed = enable_timing
+        self._timed = bool(enable_timing)
         self._time: float | None = None
+        self._clock: Clock = {}
 
     def record(self, stream: Stream | None = None) -> None:
         stream = stream or current_stream()
@@ -73,16 +92,20 @@ class Event:
             )
         world.simulation.open_context(stream.device_index, "event")
         self.device, self._time = stream.device, time.perf_counter()
+        self._clock = dict(stream.queue.clock)
 
     def wait(self, stream: Stream | None = None) -> None:
-        """Whatever came before the event has finished already."""
+        if self._clock:
+            (stream or current_stream()).queue.wait_for(self._clock)
 
     def query(self) -> bool:
+        finish(self._clock)
         return True
 
     def synchronize(self) -> None:
         if self.device is not None:
             world.simulation.record_wait()
+            finish(self._clock)
 
     def elapsed_time(self, end_event: "Event") -> float:
         """Milliseconds that the host took."""
@@ -109,5 +132,8 @@ def set_stream(stream: Stream | None) -> None:
 
 
 def synchronize(device: Any = None) -> None:
-    world.simulation.open_context(gpu_index(device), "synchronization")
+    index = gpu_index(device)
+    world.simulation.open_context(index, "synchronization")
     world.simulation.record_wait()
+    for queue in world.simulation.queues(index):
+        finish(queue.clock)

@@ -11,8 +11,9 @@ from triton.runtime.jit import JITFunction
 
 from trainer.simulation import internals
 from trainer.simulation.core.ledger import device_name
-from trainer.simulation.core.state import world
+from trainer.simulation.core.state import current_queue, world
 from trainer.simulation.core.tags import index_of, stamp, tag_of, tensors_in
+from trainer.simulation.dispatch import races
 from trainer.simulation.dispatch.rules import misplaced
 
 _lock = threading.Lock()  # The interpreter patches `triton.language`, and has one program id.
@@ -36,11 +37,14 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **kwargs: Any) -> 
     if warmup:
         return
     index = world.thread.current
-    for name, value in (dict(zip(kernel.arg_names, args, strict=False)) | kwargs).items():
+    arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
+    for name, value in arguments.items():
         for tensor in tensors_in([value]):
             _require_on(index, kernel.__name__, name, tensor)
     world.simulation.open_context(index, "kernel")
     world.simulation.record_launch()
+    # Nothing says which tensors it writes, and it is better to miss a race than to invent one.
+    races.launch(kernel.__name__, current_queue(index), tensors_in(arguments.values()), [])
 
     # A GPU gives no warning of NaN or overflow, and masked lanes may hold either.
     with _lock, internals.no_function_modes(), np.errstate(all="ignore"):

@@ -1,5 +1,6 @@
 """The function mode: take `device=` out of each call, so that torch itself sees only the CPU."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +15,7 @@ from trainer.simulation.core.tags import first_gpu, index_of, tag_of
 from trainer.simulation.dispatch import autocast, rules
 from trainer.simulation.dispatch.methods import OVERRIDES
 from trainer.simulation.dispatch.transfers import move, pin, travelling
+from trainer.simulation.kernels import attention, libraries
 
 Function = Callable[..., Any]
 
@@ -26,18 +28,25 @@ _FROM_PARTS = {
     torch.sparse_bsc_tensor,
     torch.sparse_compressed_tensor,
 }
+_LIBRARY_CALLS: dict[Any, Function] = {
+    attention.ORIGINAL: attention.run,
+    **dict.fromkeys(libraries.RECURRENT, libraries.recurrent),
+    **{each: functools.partial(libraries.fourier, each.__name__) for each in libraries.FOURIER},
+}
 _METADATA = {"__get__", "__set__", "size", "dim", "numel", "__len__", "__hash__", "stride"}
 
 
 class Functions(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if not world.running:  # A thread that has outlived its simulation.
+        if not world.running or internals.is_faking():  # A thread may outlive its simulation.
             return func(*args, **kwargs)
         if override := OVERRIDES.get(func):
             return override(*args, **kwargs)
         if getattr(func, "__name__", None) in _METADATA:
             return func(*args, **kwargs)
+        if func in _LIBRARY_CALLS and first_gpu((*args, *kwargs.values())) != CPU:
+            return _LIBRARY_CALLS[func](lambda *a, **k: _compute(func, a, k), *args, **kwargs)
         if kwargs.get("pin_memory"):
             return pin(_route(func, args, {**kwargs, "pin_memory": False}))
         return _route(func, args, kwargs)

@@ -11,6 +11,7 @@ from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU, device_name
 from trainer.simulation.core.state import as_device, placing, world
 from trainer.simulation.core.tags import first_gpu, index_of, stamp, tensors_in
+from trainer.simulation.dispatch import races
 from trainer.simulation.dispatch.rules import misplaced
 
 Function = Callable[..., Any]
@@ -35,11 +36,13 @@ def backward_pass(run: Function) -> Function:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         thread = world.thread
         current = thread.current
+        races.join_autograd_streams()
         try:
             with placing(None):
                 return run(*args, **kwargs)
         finally:
             thread.current = current
+            races.join_autograd_streams()
 
     return wrapper
 

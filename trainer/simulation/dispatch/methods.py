@@ -12,9 +12,9 @@ from trainer.errors import PlacementError
 from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU, device_name
 from trainer.simulation.core.messages import HostOnlyError, explain, not_simulated
-from trainer.simulation.core.state import as_device, placing, world
+from trainer.simulation.core.state import as_device, current_queue, placing, wait_for_gpu, world
 from trainer.simulation.core.tags import describe, index_of, tag_of
-from trainer.simulation.dispatch import gradients, transfers
+from trainer.simulation.dispatch import gradients, races, transfers
 from trainer.simulation.dispatch.rules import misplaced
 
 _set = Tensor.set_
@@ -26,6 +26,7 @@ def _device(tensor: Tensor) -> torch.device:
 
 def _numpy(method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
     if (index := index_of(tensor)) == CPU:
+        races.use_on_host("numpy", tensor)
         return method(tensor, *args, **kwargs)
     if kwargs.get("force"):
         return method(transfers.move(tensor, CPU), *args, **kwargs)
@@ -38,21 +39,26 @@ def _numpy(method: Callable[..., Any], tensor: Tensor, *args: Any, **kwargs: Any
     )
 
 
+def _read(name: str, tensor: Tensor) -> None:
+    if (index := index_of(tensor)) == CPU:
+        races.use_on_host(name, tensor)
+    else:
+        races.launch(name, current_queue(index), [tensor], [])
+        wait_for_gpu(index)
+
+
 def _tolist(tensor: Tensor) -> Any:
-    if index_of(tensor) != CPU:
-        world.simulation.record_wait()
+    _read("tolist", tensor)
     with internals.no_dispatch_modes():
         return tensor.tolist()
 
 
 def _repr(tensor: Tensor, **options: Any) -> str:
-    index = index_of(tensor)
+    _read("print", tensor)
     with internals.no_dispatch_modes():
         text = Tensor.__repr__(tensor, **options)
-    if index == CPU:
-        return text
-    world.simulation.record_wait()
-    return f"{text[:-1]}, device='{device_name(index)}')"
+    index = index_of(tensor)
+    return text if index == CPU else f"{text[:-1]}, device='{device_name(index)}')"
 
 
 def _format(tensor: Tensor, spec: str) -> str:
@@ -139,6 +145,25 @@ def _one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return tensor.new_zeros(*tensor.shape, num_classes).scatter_(-1, tensor.unsqueeze(-1), 1)
 
 
+def _ctc_loss(function: Callable[..., Any], log_probs: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """torch moves the lengths to "the scores' device", which to C++ is the CPU."""
+    index = index_of(log_probs)
+
+    def moved(value: Any) -> Any:
+        return transfers.move(value, index) if isinstance(value, Tensor) else value
+
+    with placing(index):
+        return function(log_probs, *map(moved, args), **{k: moved(v) for k, v in kwargs.items()})
+
+
+def _tensor_split(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    points = args[1] if len(args) > 1 else kwargs.get("tensor_indices_or_sections")
+    if isinstance(points, Tensor) and index_of(points) != CPU:
+        problem = "tensor_split expected tensor_indices_or_sections to be on cpu."
+        raise misplaced(problem, "Pass indices.cpu().", indices=points)
+    return function(*args, **kwargs)
+
+
 def record_stream(tensor: Tensor, stream: Any) -> None:
     if index_of(tensor) == CPU or tensor.layout is not torch.strided:
         raise PlacementError(
@@ -179,5 +204,7 @@ OVERRIDES: dict[Any, Callable[..., Any]] = {
     internals.pad_packed_sequence: _pad_packed_sequence,
     **_each(_numpy, Tensor.numpy, Tensor.__array__),
     **_each(_register_hook, Tensor.register_hook, Tensor.register_post_accumulate_grad_hook),
+    **_each(_ctc_loss, F.ctc_loss, torch.ctc_loss),
+    **_each(_tensor_split, torch.tensor_split, Tensor.tensor_split),
     **_each(_with_ordinals, torch.device, internals.parse_to),
 }

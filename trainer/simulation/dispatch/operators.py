@@ -1,5 +1,6 @@
 """The dispatch mode: check each operator's operands, run it on the CPU, tag its results."""
 
+import functools
 import re
 from typing import Any
 
@@ -7,35 +8,47 @@ import torch
 
 from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU
-from trainer.simulation.core.messages import not_simulated
-from trainer.simulation.core.state import world
-from trainer.simulation.core.tags import Tag, inherit_origin, size_of, stamp, tag_of, tensors_in
+from trainer.simulation.core.state import current_queue, device_index, placing, wait_for_gpu, world
+from trainer.simulation.core.tags import (
+    first_gpu,
+    index_of,
+    inherit_origin,
+    stamp,
+    tag_of,
+    tensors_in,
+)
 from trainer.simulation.cuda import generators
-from trainer.simulation.dispatch import rules
+from trainer.simulation.dispatch import races, rules
 from trainer.simulation.dispatch.rules import Operand, Operator
-from trainer.simulation.dispatch.transfers import record_copy
+from trainer.simulation.dispatch.transfers import record_copy, record_upload
+from trainer.simulation.distributed import collectives
+from trainer.simulation.kernels import determinism, support
 
 Arguments = dict[str, Any]
 Place = tuple[int, bool]  # A device, and whether it is only a guess.
 
-_PLAIN_DISPATCH = torch.Tensor.__torch_dispatch__
 _COPIES = {"copy_", "_foreach_copy_", "copy_sparse_to_sparse_"}
+_MADE_OF_COLLECTIVES = {"_c10d_functional", "_dtensor"}
 
 
 class Operators(internals.PlainDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if types and any(kind.__torch_dispatch__ is not _PLAIN_DISPATCH for kind in types):
+        if types and any(map(internals.is_wrapper, types)):
             return NotImplemented  # A wrapper subclass goes first; its inner tensors come back.
         with internals.no_function_modes():
-            if not world.running:  # A thread that has outlived its simulation.
+            if not world.running or internals.is_faking():  # A thread may outlive its simulation.
                 return func(*args, **kwargs)
             op = rules.operator(func)
             if op.is_composite:  # Autograd takes these apart, so without it they arrive whole.
                 with self:
                     return internals.run_composite(func, args, kwargs)
             if (device := kwargs.get("device")) is not None and device.type == "cuda":
-                raise not_simulated(f"This way of calling {op.name} on a GPU")
+                with self, placing(device_index(device), forced=True):  # Named in C++.
+                    return func(*args, **{**kwargs, "device": torch.device("cpu")})
+            if op.namespace in _MADE_OF_COLLECTIVES and not op.name.startswith("_wrap"):
+                with self, placing(first_gpu(args)):
+                    return internals.run_cpu_kernel(func, args, kwargs)
             if op.name == "lift_fresh":
                 return _adopt(args[0])
             arguments = dict(zip(op.arguments, args, strict=False), **kwargs)
@@ -46,49 +59,90 @@ class Operators(internals.PlainDispatchMode):
 
 def _run(op: Operator, arguments: Arguments, func: Any, args: Any, kwargs: Any) -> Any:
     operands = _operands(arguments)
-    index, loose = _place(op, arguments, operands)
-    if index != CPU and rules.waits(op, arguments):
-        world.simulation.record_wait()
+    source, loose = _place(op, arguments, operands)
+    if op.namespace == "c10d" and "process_group" in arguments:
+        return collectives.run(op, arguments, source, lambda: func(*args, **kwargs))
+    index = source
     if world.thread.forced and world.thread.ambient is not None:
         index, loose = world.thread.ambient, False
-    if index != CPU and op.launches:
-        world.simulation.record_launch()
 
-    try:
-        if op.is_random:
-            result = generators.draw(func, args, kwargs, index)
-        else:
-            result = func(*args, **kwargs)
-    except RuntimeError as error:
-        # A request too large for the host as well should still fail in CUDA's words.
-        if index != CPU and (size := re.search(r"you tried to allocate (\d+) bytes", str(error))):
-            world.simulation.allocate(index, int(size[1]))
-            world.simulation.free(index, int(size[1]))
-        raise
-
-    if op.namespace == "c10d":
-        _finish_collective(operands, result, index)
-    elif op.name == "_pack_padded_sequence":
+    if index == CPU:
+        result = generators.draw(func, args, kwargs, CPU) if op.is_random else func(*args, **kwargs)
+    else:
+        determinism.check(op, arguments)
+        result = _run_on_gpu(op, index, func, args, kwargs)
+    if op.name == "_pack_padded_sequence":
         stamp(result[1], CPU)  # The batch sizes.
     _stamp_results(op, arguments, result, (index, loose))
     if op.name == "_to_copy":
         inherit_origin(result, operands[0].tag)
+
+    is_move = op.name == "_to_copy" and index != source  # `move` puts it in order.
+    if not (loose or is_move):
+        _order(op, arguments, operands, result, index)
+    if source != CPU and rules.waits(op, arguments):
+        wait_for_gpu(source)
     return result
+
+
+def _run_on_gpu(op: Operator, index: int, func: Any, args: Any, kwargs: Any) -> Any:
+    if op.launches:
+        world.simulation.record_launch()
+    if op.is_random:
+        func = functools.partial(_draw, func, index)
+    try:
+        return support.run(op, func, args, kwargs)
+    except RuntimeError as error:
+        # A request too large for the host as well should still fail in CUDA's words.
+        if size := re.search(r"you tried to allocate (\d+) bytes", str(error)):
+            world.simulation.allocate(index, int(size[1]))
+            world.simulation.free(index, int(size[1]))
+        raise
+
+
+def _draw(func: Any, index: int, /, *args: Any, **kwargs: Any) -> Any:
+    return generators.draw(func, args, kwargs, index)
 
 
 def _run_foreach(op: Operator, arguments: Arguments, func: Any, args: Any, kwargs: Any) -> Any:
     """Each position in the lists has a device of its own."""
+    listed = args[0] if isinstance(args[0], list) else args[1]  # As in `number ** tensors`.
     lanes = [
         {name: value[i] if isinstance(value, list) else value for name, value in arguments.items()}
-        for i in range(len(args[0]))
+        for i in range(len(listed))
     ]
-    places = [_place(op, lane, _operands(lane)) for lane in lanes]
+    operands = [_operands(lane) for lane in lanes]
+    places = [_place(op, lane, found) for lane, found in zip(lanes, operands, strict=True)]
     if any(index != CPU for index, _ in places):
         world.simulation.record_launch()
     result = func(*args, **kwargs)
-    for i, (lane, place) in enumerate(zip(lanes, places, strict=True)):
-        _stamp_results(op, lane, result and result[i], place)
+    for i, (index, loose) in enumerate(places):
+        _stamp_results(op, lanes[i], result and result[i], (index, loose))
+        if not loose:
+            _order(op, lanes[i], operands[i], result and result[i], index)
     return result
+
+
+def _order(
+    op: Operator, arguments: Arguments, operands: list[Operand], result: Any, index: int
+) -> None:
+    """Note what the operator reads and writes, and when."""
+    if not op.launches:
+        return
+    if op.name in _COPIES and len({index_of(each.tensor) for each in operands}) == 2:
+        target, source = operands
+        record_copy(source.tensor, target.tensor, arguments.get("non_blocking", False))
+        return
+    reads: list[torch.Tensor] = []
+    writes = [] if op.written else list(tensors_in([result]))
+    for name, tensor, tag in operands:
+        if name in op.written or op.reads_operands:
+            if tag.pinned:
+                races.use_on_host(op.name, tensor, name in op.written)
+            elif tag.index == index:
+                (writes if name in op.written else reads).append(tensor)
+    if index != CPU:
+        races.launch(op.name, current_queue(index), reads, writes)
 
 
 def _operands(arguments: Arguments) -> list[Operand]:
@@ -105,9 +159,7 @@ def _place(op: Operator, arguments: Arguments, operands: list[Operand]) -> Place
     """Where the operator runs. Raises if CUDA would refuse these operands together."""
     placed = [operand for operand in operands if not operand.tag.loose]
     if op.name in _COPIES and len(placed) == 2:
-        target, source = placed
-        record_copy(source.tag, target.tag, target.tensor, arguments.get("non_blocking", False))
-        return target.tag.index, False
+        return placed[0].tag.index, False
 
     if op.name == "_pack_padded_sequence" and tag_of(arguments["lengths"]).index != CPU:
         problem = "'lengths' argument should be a 1D CPU int64 tensor."
@@ -123,7 +175,7 @@ def _place(op: Operator, arguments: Arguments, operands: list[Operand]) -> Place
             if tag.loose:
                 stamp(tensor, index)
             elif tag.index != index and "indices" in arguments and tensor.dim() > 0:
-                record_copy(tag, Tag(index), tensor)  # CUDA uploads indices that are on the CPU.
+                record_upload(tensor, index)  # CUDA uploads indices that are on the CPU.
         return index, False
 
     if len(placed) < len(operands):
@@ -139,7 +191,7 @@ def _adopt(tensor: torch.Tensor) -> torch.Tensor:
     index = CPU if world.thread.ambient is None else world.thread.ambient
     stamp(tensor, index)
     if tensor.dim() > 0:
-        record_copy(Tag(CPU), Tag(index), tensor)
+        record_upload(tensor, index)
     return tensor
 
 
@@ -147,15 +199,3 @@ def _stamp_results(op: Operator, arguments: Arguments, result: Any, place: Place
     # In-place operators may resize their operand or, if it is sparse, swap its storages.
     for tensor in tensors_in([result, *map(arguments.get, op.written)]):
         stamp(tensor, *place)
-
-
-def _finish_collective(operands: list[Operand], result: Any, index: int) -> None:
-    if index == CPU:
-        return
-    sent = [operand.tensor for operand in operands if not operand.argument.startswith("output")]
-    world.simulation.record_collective(sum(map(size_of, sent)))
-    if sparse := [tensor for tensor in sent if tensor.is_sparse]:
-        # gloo gives a sparse tensor new storages from a thread of its own.
-        torch.distributed.Work.unbox(result[-1]).wait()
-        for tensor in sparse:
-            stamp(tensor, index)

@@ -16,7 +16,17 @@ from trainer.simulation.core.origins import is_inside
 from trainer.simulation.core.tags import Tag, describe, index_of
 
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
-_HOST_ARGUMENTS = {"lengths", "batch_sizes", "input_lengths", "target_lengths", "scalars"}
+_HOST_ARGUMENTS = {"batch_sizes", "input_lengths", "target_lengths", "scalars"}
+_MORE_HOST_ARGUMENTS = {  # By the start of the operator's name.
+    "_ctc_loss": "targets",
+    "_pack_padded_sequence": "lengths",
+    "bernoulli_": "p",
+}
+_READ_AS_NUMBERS = {  # If they have no dimensions, these may be on any device.
+    "value": ("fill", "masked_fill", "index_fill"),
+    "values": ("index_put", "_index_put_impl"),
+}
+_METADATA_READERS = ("_like", "new_zeros", "new_ones", "new_full", "resize_", "resize_as_")
 _WAITING = {
     *("_local_scalar_dense", "equal", "allclose"),  # The result is a Python value.
     *("nonzero", "masked_select", "bincount", "_coalesce"),  # The result's size depends on values.
@@ -34,12 +44,15 @@ _BOOKKEEPING = {  # Like views, these give a GPU no work.
 class Operator:
     namespace: str
     name: str
+    overload: str  # As in "add.Tensor".
     arguments: tuple[str, ...]
     written: frozenset[str]
     may_be_on_host: frozenset[str]
     is_composite: bool
     is_random: bool
     launches: bool
+    reads_operands: bool
+    result_count: int
 
 
 class Operand(NamedTuple):
@@ -55,11 +68,11 @@ def operator(op: Any) -> Operator:
     on_host = set(_HOST_ARGUMENTS)
     if name in _INDEXING:
         on_host.add("indices")
-    elif name.startswith("_ctc_loss"):
-        on_host.add("targets")
+    on_host.update(v for start, v in _MORE_HOST_ARGUMENTS.items() if name.startswith(start))
     return Operator(
         namespace,
         name,
+        overload=f"{name}.{schema.overload_name}".rstrip("."),
         arguments=tuple(a.name for a in schema.arguments),
         written=frozenset(
             a.name for a in schema.arguments if a.alias_info and a.alias_info.is_write
@@ -68,6 +81,8 @@ def operator(op: Any) -> Operator:
         is_composite=internals.is_composite(op),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
         launches=not (op.is_view or name in _BOOKKEEPING),
+        reads_operands=not name.endswith(_METADATA_READERS),
+        result_count=len(schema.returns),
     )
 
 
@@ -77,7 +92,7 @@ def binds(op: Operator, operand: Operand) -> bool:
     if argument in op.written:
         return True
     if tag.index != CPU:
-        return not (op.name == "fill_" and argument == "value")  # Read as a number.
+        return tensor.dim() > 0 or op.name.rstrip("_") not in _READ_AS_NUMBERS.get(argument, ())
     if argument in op.may_be_on_host:
         return False
     # A CPU scalar becomes a kernel's argument, but cannot be stacked with GPU tensors.
@@ -95,12 +110,27 @@ def mixed_devices(name: str, operands: Sequence[Operand]) -> PlacementError:
         repair = "Make the metric a submodule, so that it moves, or call metric.to(x.device)."
         return PlacementError(explain(problem, repair, details))
     problem = f"Expected all tensors to be on the same device, but {found}."
+    return PlacementError(explain(problem, _repair_for_mixing(indices), details))
+
+
+def _repair_for_mixing(indices: list[int]) -> str:
+    if is_inside("torch.optim") and not is_inside("torch.nn.modules"):  # Not in a closure.
+        return (
+            "The optimizer's state is not where its parameters are. Move the model first,\n"
+            "and only then make the optimizer or load its state."
+        )
     advice = "Pass device=x.device to" if CPU in indices else "Use x.device, not a fixed GPU, for"
     repair = (
         f"{advice} a new tensor. Keep a lasting one in a buffer (register_buffer),\n"
         "and layers in an nn.ModuleList, so that they move with the model."
     )
-    return PlacementError(explain(problem, repair, details))
+    if CPU not in indices and is_inside("torch.nn.parallel.parallel_apply"):
+        return (
+            "A DataParallel replica copies only submodules, parameters and buffers. A bound\n"
+            "method or lambda kept in an attribute uses the original: call it as a method.\n"
+            + repair
+        )
+    return repair
 
 
 def misplaced(problem: str, repair: str, **tensors: Tensor) -> PlacementError:

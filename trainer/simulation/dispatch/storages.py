@@ -10,6 +10,7 @@ from trainer.simulation.core.state import as_device, device_index
 from trainer.simulation.core.tags import stamp_storage, storage_tag
 
 _new = UntypedStorage.__new__
+_resize = UntypedStorage.resize_
 _real_device: Any = UntypedStorage.device
 
 
@@ -20,6 +21,15 @@ def new(cls: type[UntypedStorage], *args: Any, **kwargs: Any) -> UntypedStorage:
         return _new(cls, *args, **kwargs)
     storage = _new(cls, *args, **{**kwargs, "device": "cpu"})
     stamp_storage(storage, index)
+    return storage
+
+
+def resize_(storage: UntypedStorage, size: int) -> UntypedStorage:
+    """FSDP frees and refills its parameters this way."""
+    _resize(storage, size)
+    if storage_tag(storage).index != CPU:
+        storage_tag(storage).uses = None  # It is other memory now.
+        stamp_storage(storage, storage_tag(storage).index)
     return storage
 
 

@@ -9,19 +9,48 @@ from torch import Tensor
 from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU
 from trainer.simulation.core.messages import not_simulated
-from trainer.simulation.core.state import as_device, device_index, placing, world
-from trainer.simulation.core.tags import Tag, index_of, mark_pinned, size_of, tag_of
+from trainer.simulation.core.order import join
+from trainer.simulation.core.state import (
+    as_device,
+    current_queue,
+    device_index,
+    placing,
+    wait_for_gpu,
+    world,
+)
+from trainer.simulation.core.tags import index_of, mark_pinned, size_of, tag_of
+from trainer.simulation.dispatch import races
 from trainer.simulation.dispatch.rules import misplaced
 
 
-def record_copy(source: Tag, target: Tag, tensor: Tensor, non_blocking: bool = False) -> None:
-    if source.index == target.index:
+def record_copy(source: Tensor, target: Tensor, non_blocking: bool = False) -> None:
+    """Count a copy between two devices, and put it in order as CUDA does."""
+    origin, goal = tag_of(source), tag_of(target)
+    size = size_of(target)
+    world.simulation.record_transfer(origin.index, goal.index, size)
+    if CPU not in (origin.index, goal.index):
+        queues = [current_queue(origin.index), current_queue(goal.index)]
+        join(queues)
+        races.launch("a copy", queues[0], [source], [target])
+        join(queues)
         return
-    size = size_of(tensor)
-    world.simulation.record_transfer(source.index, target.index, size)
-    overlaps = non_blocking and (source.pinned or target.pinned)
-    if size and CPU in (source.index, target.index) and not overlaps:
-        world.simulation.record_wait()
+    gpu = max(origin.index, goal.index)
+    races.launch("a copy", current_queue(gpu), [source], [target])
+    if not size or (non_blocking and (origin.pinned or goal.pinned)):
+        return
+    if non_blocking and goal.index == gpu:
+        world.simulation.record_wait()  # Until the driver has its own copy, and no longer.
+    else:
+        wait_for_gpu(gpu)
+
+
+def record_upload(tensor: Tensor, index: int) -> None:
+    """A copy to a GPU that an operator makes for itself."""
+    if index != CPU:
+        size = size_of(tensor)
+        world.simulation.record_transfer(CPU, index, size)
+        if size:
+            wait_for_gpu(index)
 
 
 class _GradientComesHome(torch.autograd.Function):
@@ -52,13 +81,14 @@ def move(tensor: Tensor, index: int, non_blocking: bool = False, **options: Any)
     source = tag_of(tensor)
     if source.index == index or tensor.is_meta:
         return tensor.to("cpu", **options)
-    if tensor.layout is torch.jagged or not internals.parts(tensor):
-        raise not_simulated(f"Moving a tensor of layout {tensor.layout}")
+    with internals.no_function_modes():
+        if tensor.layout is torch.jagged or not internals.parts(tensor):
+            raise not_simulated(f"Moving a tensor of layout {tensor.layout}")
     with placing(index, forced=True):
         copy = travelling(tensor).to("cpu", **{**options, "copy": True})
     if index == CPU and non_blocking:
         mark_pinned(copy)  # As in CUDA, which is how such a copy avoids the wait.
-    record_copy(source, tag_of(copy), copy, non_blocking)
+    record_copy(tensor, copy, non_blocking)
     return copy
 
 

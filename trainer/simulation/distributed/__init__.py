@@ -1,1 +1,1 @@
-"""NCCL's rules over gloo, and what torch's distributed engines need to run on them."""
+"""NCCL's rules, with gloo to carry the bytes, and what torch's own engines need beside them."""

@@ -1,1 +1,1 @@
-"""Where CUDA's kernels differ from the CPU's: what they refuse, and what only they compute."""
+"""Where CUDA's kernels differ from the CPU's: in dtypes, determinism, limits and memory."""

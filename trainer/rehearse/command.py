@@ -1,0 +1,100 @@
+"""`python -m trainer.rehearse`: run a command in a rehearsal, and end as it does."""
+
+import argparse
+import os
+import resource
+import signal
+import subprocess
+import sys
+from typing import NoReturn
+
+from trainer.errors import ConfigError
+from trainer.rehearse import settings, startup
+from trainer.rehearse.records import read_records
+from trainer.rehearse.report import report
+
+_USAGE = """python -m trainer.rehearse [--gpus N] [--memory SIZE] SCRIPT [ARGUMENT ...]
+       python -m trainer.rehearse [--gpus N] [--memory SIZE] -m MODULE [ARGUMENT ...]
+       python -m trainer.rehearse [--gpus N] [--memory SIZE] -- COMMAND [ARGUMENT ...]"""
+_PASSED_ON = "SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM"
+
+
+def main() -> NoReturn:
+    parser = _parser()
+    ours, program = _split(sys.argv[1:])
+    options = parser.parse_args(ours)
+    try:
+        count, memory = settings.parse_count(options.gpus), settings.parse_memory(options.memory)
+        command = _command(program)
+        with settings.rehearsal_folder(count, memory) as folder:
+            status = _run(command)
+            print(f"\n{report(read_records(folder), count, memory)}", file=sys.stderr, flush=True)
+    except ConfigError as error:
+        parser.error(str(error))
+    _end_with(status)
+
+
+def _parser() -> argparse.ArgumentParser:
+    description = "Run any PyTorch program, unchanged, on simulated GPUs."
+    parser = argparse.ArgumentParser("rehearse", _USAGE, description, allow_abbrev=False)
+    parser.add_argument("--gpus", default="2", metavar="N", help="how many (default: 2)")
+    memory = f"of each one (default: {settings.DEFAULT_MEMORY})"
+    parser.add_argument("--memory", default=settings.DEFAULT_MEMORY, metavar="SIZE", help=memory)
+    return parser
+
+
+def _split(words: list[str]) -> tuple[list[str], list[str]]:
+    """Our options, and the program with its own, which may have the same names."""
+    end = 0
+    while end < len(words) and words[end].startswith("-") and words[end] not in ("--", "-m", "-c"):
+        end += 2 if words[end] in ("--gpus", "--memory") else 1
+    return words[:end], words[end:]
+
+
+def _command(words: list[str]) -> list[str]:
+    if startup.VARIABLE in os.environ:
+        raise ConfigError("this is inside a rehearsal already; run the program by itself")
+    if words in ([], ["--"], ["-m"], ["-c"]):
+        raise ConfigError("name a script, -m and a module, or -- and a command")
+    if words[0] == "--":
+        return words[1:]
+    if not words[0].startswith("-") and not os.path.exists(words[0]):
+        raise ConfigError(f"there is no script {words[0]!r}; if it is a command, put -- before it")
+    return [sys.executable, *words]
+
+
+def _run(command: list[str]) -> int:
+    # So that `torchrun` is this Python's, though its environment was never activated.
+    path = os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)])
+    try:
+        child = subprocess.Popen(command, env=os.environ | {"PATH": path}, close_fds=False)
+    except OSError as error:
+        raise ConfigError(f"cannot run {command[0]!r}: {error.strerror}") from None
+
+    awaited = {signal.SIGCHLD, *(getattr(signal, name) for name in _PASSED_ON)}
+    signal.signal(signal.SIGCHLD, lambda *_: None)  # Or it might be dropped as ignored.
+    signal.pthread_sigmask(signal.SIG_BLOCK, awaited)
+    while child.poll() is None:
+        number, is_from_terminal = _next_signal(awaited)
+        # A key in the terminal has reached the child too, and twice would mean "at once".
+        if number != signal.SIGCHLD and not is_from_terminal:
+            child.send_signal(number)
+    return child.returncode
+
+
+def _next_signal(awaited: set[int]) -> tuple[int, bool]:
+    if sys.platform == "darwin":  # It cannot say who sent one.
+        number = signal.sigwait(awaited)
+        return number, number == signal.SIGINT and sys.stdin.isatty()
+    found = signal.sigwaitinfo(awaited)
+    return found.si_signo, found.si_pid == 0 and found.si_code > 0
+
+
+def _end_with(status: int) -> NoReturn:
+    if status < 0:  # By the same signal, so that a shell or a scheduler sees what it would have.
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if -status != signal.SIGKILL:
+            signal.signal(-status, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [-status])
+        signal.raise_signal(-status)
+    sys.exit(status)

@@ -1,0 +1,24 @@
+"""A rehearsal that includes the process that asks for it, as pytest's does."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+from trainer.rehearse import settings, startup
+from trainer.rehearse.records import read_records
+from trainer.rehearse.report import report
+
+
+@contextlib.contextmanager
+def rehearsal(gpus: str, memory: str | None, show: Callable[[str], None]) -> Iterator[None]:
+    count, size = (
+        settings.parse_count(gpus),
+        settings.parse_memory(memory or settings.DEFAULT_MEMORY),
+    )
+    with settings.rehearsal_folder(count, size) as folder:
+        membership = startup.Membership(str(folder))
+        try:
+            membership.join()
+            yield
+        finally:
+            membership.leave()
+        show(report(read_records(folder), count, size))

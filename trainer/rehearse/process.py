@@ -1,0 +1,121 @@
+"""One process of a rehearsal: a simulation that starts as CUDA does, and keeps a record."""
+
+import _thread
+import atexit
+import contextlib
+import dataclasses
+import os
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from trainer.rehearse.records import Context, Record
+from trainer.rehearse.settings import visible_gpus
+from trainer.simulation import Simulation
+from trainer.simulation.core.ledger import device_name
+from trainer.simulation.core.origins import current_line
+from trainer.simulation.lifecycle import running
+
+_WRITE_EVERY = 0.25  # Seconds. A process that is killed has no chance to write at its end.
+
+
+class ProcessSimulation(Simulation):
+    """Until CUDA starts, a program may change `CUDA_VISIBLE_DEVICES`, and fork freely."""
+
+    def __init__(self, folder: Path, count: int, memory: int) -> None:
+        super().__init__(count, None, memory)
+        self._folder = folder
+        self._visible: list[int] | None = None
+        self._driver_process: int | None = None  # Where the driver was first called.
+        self._opened: dict[int, Context] = {}
+        self._file = Path()
+        self._writing = threading.Lock()
+        self._has_ended = False
+
+    @property
+    def count(self) -> int:
+        return len(self._gpus())
+
+    def physical(self, index: int) -> int:
+        return self._gpus()[index]
+
+    def is_available(self) -> bool:
+        if os.environ.get("PYTORCH_NVML_BASED_CUDA_CHECK") != "1":
+            self._driver_process = self._driver_process or os.getpid()
+        return super().is_available()
+
+    def is_forked(self) -> bool:
+        return self._driver_process not in (None, os.getpid())
+
+    def is_initialized(self) -> bool:
+        return self._visible is not None and not self.is_forked()
+
+    def initialize(self) -> None:
+        super().initialize()
+        if self._visible is None:
+            if not self._gpus():
+                raise RuntimeError("No CUDA GPUs are available")
+            self._visible, self._driver_process = self._gpus(), os.getpid()
+            self._file = self._folder / f"{uuid.uuid4()}.record"
+            # Not one of `threading`'s, which a program may count or join.
+            _thread.start_new_thread(self._keep_writing, ())
+
+    def open_context(self, index: int, cause: str) -> None:
+        super().open_context(index, cause)
+        if index not in self._opened:
+            cause = f"{cause} at {current_line()}"
+            self._opened[index] = Context(self.physical(index), time.time(), cause)
+
+    def end(self) -> None:
+        self._write()
+        self._has_ended = True
+
+    def _gpus(self) -> list[int]:
+        return self._visible or visible_gpus(self.installed)
+
+    def _keep_writing(self) -> None:
+        while not self._has_ended:
+            self._write()
+            time.sleep(_WRITE_EVERY)
+
+    def _write(self) -> None:
+        if self.is_initialized():
+            with self._writing, contextlib.suppress(FileNotFoundError):  # The rehearsal is over.
+                self._record().write(self._file)
+
+    def _record(self) -> Record:
+        rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK"))
+        name = f"process {os.getpid()}" if rank is None else f"rank {rank}"
+        contexts = [
+            dataclasses.replace(
+                context, peak=self.highest[index], allocations=self.allocations[device_name(index)]
+            )
+            for index, context in self._opened.copy().items()
+        ]
+        traffic = Counter({"in collectives": self.collective_bytes})
+        for (source, target), size in dict.copy(self.transferred_bytes).items():
+            route = "to the host" if target == "cpu" else "between GPUs"
+            traffic["from the host" if source == "cpu" else route] += size
+        return Record(name, contexts, dict(traffic), dict.copy(self.waits), time.time())
+
+
+def start(folder: str, settings: dict[str, Any]) -> Callable[[], None]:
+    """Returns the function that ends it, which is also called when the process ends."""
+    simulation = ProcessSimulation(Path(folder), settings["count"], settings["memory"])
+    stack, leave = contextlib.ExitStack(), os._exit
+    stack.callback(simulation.end)
+    stack.enter_context(running(simulation))
+
+    def write_and_leave(status: int) -> None:
+        """This is how a forked process ends."""
+        simulation.end()
+        leave(status)
+
+    os._exit = write_and_leave  # type: ignore[assignment]
+    stack.callback(setattr, os, "_exit", leave)
+    atexit.register(stack.close)
+    return stack.close

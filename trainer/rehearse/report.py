@@ -1,0 +1,88 @@
+"""One report for all the processes of a rehearsal."""
+
+import os
+from collections import Counter
+from collections.abc import Iterator
+
+from trainer.output import printable, size_text
+from trainer.rehearse.records import Context, Record
+
+_LINES_SHOWN = 5
+_SIDE_USE = 0.01  # Of a process's main GPU: a use below this looks like an oversight.
+
+
+def report(records: list[Record], count: int, memory: int) -> str:
+    users = sorted((each for each in records if each.contexts), key=lambda each: each.name)
+    title = f"Rehearsal on {count} simulated GPU{'s' * (count > 1)} of {size_text(memory)}"
+    if not users:
+        return f"{title}: no process used one, so nothing was checked."
+    sections = {
+        "Peak memory, of tensors only": [_memory(users, gpu, memory) for gpu in range(count)],
+        "Traffic": list(_traffic(users)),
+        "Stray contexts, each some hundred MiB on a real GPU": list(_strays(users)),
+        "Lines that make the host wait most": list(_waits(users)),
+    }
+    lines = [f"{title}, used by {len(users)} process{'es' * (len(users) > 1)}"]
+    for heading, rows in sections.items():
+        lines += [f"{heading}:", *(f"  {row}" for row in rows or ["none"])]
+    return printable("\n".join(lines).replace(f" {os.getcwd()}{os.sep}", " "))
+
+
+def _memory(records: list[Record], gpu: int, memory: int) -> str:
+    """Processes that held the GPU at one time are added up, as if their peaks had met."""
+    held = [(c, record) for record in records for c in record.contexts if c.gpu == gpu]
+    moments = [
+        [(c, record) for c, record in held if c.opened <= start.opened <= record.written]
+        for start, _ in held
+    ]
+    if not moments:
+        return f"GPU {gpu}  unused"
+    fullest = max(moments, key=lambda moment: sum(context.peak for context, _ in moment))
+    peak = sum(context.peak for context, _ in fullest)
+    names = ", ".join(record.name for _, record in fullest)
+    return f"GPU {gpu}  {size_text(peak)}  ({names})" + "  MORE THAN IT HAS" * (peak > memory)
+
+
+def _traffic(records: list[Record]) -> Iterator[str]:
+    totals = sum((Counter(record.traffic) for record in records), Counter())
+    for route, size in sorted(totals.items()):
+        yield f"{size_text(size)} {route}"
+
+
+def _strays(records: list[Record]) -> Iterator[str]:
+    found = Counter(
+        f"GPU {context.gpu}, from {record.name}: {context.cause}"
+        for record in records
+        for context in record.contexts
+        if _is_stray(context, record, records)
+    )
+    yield from list(found)[: 2 * _LINES_SHOWN]
+    if len(found) > 2 * _LINES_SHOWN:
+        yield f"and {len(found) - 2 * _LINES_SHOWN} more"
+
+
+def _main(record: Record) -> Context:
+    return max(record.contexts, key=lambda context: context.allocations)
+
+
+def _is_stray(context: Context, record: Record, records: list[Record]) -> bool:
+    """Whether it holds next to nothing, or sits on a GPU that another process works on."""
+    main = _main(record)
+    if (
+        context.peak <= _SIDE_USE * main.peak
+        and context.allocations <= _SIDE_USE * main.allocations
+    ):
+        return True
+    return context is not main and any(
+        _main(other).gpu == context.gpu
+        and _main(other).allocations > context.allocations
+        and _main(other).opened <= record.written
+        and context.opened <= other.written
+        for other in records
+    )
+
+
+def _waits(records: list[Record]) -> Iterator[str]:
+    totals = sum((Counter(record.waits) for record in records), Counter())
+    for line, times in totals.most_common(_LINES_SHOWN):
+        yield f"{times:>6,} x {line}"

@@ -1,0 +1,55 @@
+"""Which work on a GPU is known to come before which other work, as vector clocks."""
+
+from typing import NamedTuple
+
+from trainer.simulation.core.origins import Line
+
+Clock = dict["Queue", int]  # How much of each queue's work is known to be over.
+
+
+class Queue:
+    """The work of one stream, counted as it is queued."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.clock: Clock = {self: 0}
+        self.finished = 0  # As far as the host has made sure.
+        self.has_autograd = False
+
+    def tick(self) -> int:
+        self.clock[self] += 1
+        return self.clock[self]
+
+    def wait_for(self, clock: Clock) -> None:
+        for queue, tick in list(clock.items()):
+            if tick > max(queue.finished, self.clock.get(queue, 0)):
+                self.clock[queue] = tick
+
+
+def finish(clock: Clock) -> None:
+    """The host waits for this work, so it is over before anything that is queued later."""
+    for queue, tick in list(clock.items()):
+        queue.finished = max(queue.finished, tick)
+
+
+def join(queues: list[Queue]) -> None:
+    """Make each of the queues wait for all the others."""
+    for queue in queues[1:]:
+        queues[0].wait_for(queue.clock)
+    for queue in queues[1:]:
+        queue.wait_for(queues[0].clock)
+
+
+class Moment(NamedTuple):
+    """One piece of queued work."""
+
+    queue: Queue
+    tick: int
+    name: str
+    line: Line | None
+
+    def precedes(self, queue: Queue | None) -> bool:
+        """Whether it is over before the next work of that queue, or of the host for None."""
+        if self.tick <= self.queue.finished:
+            return True
+        return queue is not None and self.tick <= queue.clock.get(self.queue, 0)

@@ -1,0 +1,49 @@
+"""GPU tensors that are handed to another process, which then shares their memory."""
+
+import pickle
+from collections.abc import Callable
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.simulation import internals
+from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.state import world
+from trainer.simulation.core.tags import Tag, retag, tag_of
+
+
+def reducing(reduce: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    def wrapper(tensor: Tensor) -> Any:
+        tag = tag_of(tensor)
+        if tag.index == CPU or tensor.layout is not torch.strided:
+            return reduce(tensor)
+        storage = tensor.untyped_storage()
+        retag(storage, Tag(CPU))  # For torch to share it as the host memory that it is.
+        try:
+            with internals.no_dispatch_modes():
+                shared = bytes(ForkingPickler.dumps(_Reduced(reduce(tensor))))
+        finally:
+            retag(storage, tag)
+        return _rebuild, (shared, Tag(tag.index, tag.made))
+
+    return wrapper
+
+
+class _Reduced:
+    def __init__(self, recipe: Any) -> None:
+        self.recipe = recipe
+
+    def __reduce__(self) -> Any:
+        return self.recipe
+
+
+def _rebuild(shared: bytes, tag: Tag) -> Tensor:
+    """The memory stays on the sender's books. Outside a simulation it is a CPU tensor."""
+    with internals.no_function_modes(), internals.no_dispatch_modes():
+        tensor = pickle.loads(shared)
+    if world.running and tag_of(tensor).index == CPU:
+        world.simulation.open_context(tag.index, "shared tensor")
+        retag(tensor.untyped_storage(), tag)
+    return tensor

@@ -1,0 +1,31 @@
+"""The old tensor types, such as `torch.cuda.FloatTensor`."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_NAMES = "BFloat16", "Bool", "Byte", "Char", "Double", "Float", "Half", "Int", "Long", "Short"
+
+
+class _TensorType(type):
+    on_host: Any
+
+    def __call__(cls, *args: Any, device: Any = "cuda") -> Tensor:
+        if args and isinstance(args[0], Tensor):
+            return args[0].to(device, cls.on_host.dtype)
+        if args and all(isinstance(size, int) for size in args):
+            return torch.empty(args, dtype=cls.on_host.dtype, device=device)
+        return cls.on_host(*args).to(device)
+
+    def __instancecheck__(cls, value: object) -> bool:
+        return isinstance(value, Tensor) and value.type() == f"torch.cuda.{cls.__name__}"
+
+
+def tensor_types() -> dict[str, type]:
+    types: dict[str, type] = {}
+    for name in (f"{each}Tensor" for each in _NAMES):
+        host = getattr(torch, name)
+        members = {"on_host": host, "dtype": host.dtype, "is_cuda": True}
+        types[name] = _TensorType(name, (), members | {"__module__": "torch.cuda"})
+    return types

@@ -1,0 +1,52 @@
+"""`DistributedDataParallel`, which makes its buckets in C++, where all tensors are on the CPU."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.messages import not_simulated
+from trainer.simulation.core.order import finish
+from trainer.simulation.core.state import placing, world
+from trainer.simulation.core.tags import first_gpu, index_of
+
+Function = Callable[..., Any]
+_gpus: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+def beside_arguments(function: Function) -> Function:
+    """New tensors go where the function's arguments are."""
+
+    @functools.wraps(function)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        with placing(first_gpu(args)):
+            return function(*args, **kwargs)
+
+    return wrapper
+
+
+def making_reducer(init: Function) -> Function:
+    def wrapper(reducer: Any, parameters: list[Tensor], *args: Any, **kwargs: Any) -> None:
+        devices = set(map(index_of, parameters))
+        if len(devices) > 1:
+            raise not_simulated("DistributedDataParallel for a module that spans several devices")
+        (gpu,) = devices or {CPU}
+        with placing(gpu):
+            init(reducer, parameters, *args, **kwargs)
+        _gpus[reducer] = gpu
+        # Users build it on a side stream, and rely on the waits in its C++.
+        for queue in world.simulation.queues(gpu):
+            finish(queue.clock)
+
+    return wrapper
+
+
+def on_reducers_gpu(method: Function) -> Function:
+    def wrapper(reducer: Any, *args: Any, **kwargs: Any) -> Any:
+        with placing(_gpus.get(reducer, CPU)):
+            return method(reducer, *args, **kwargs)
+
+    return wrapper
