@@ -46,7 +46,9 @@ class Trace(TorchDispatchMode):
         pair = support.pair(op, first)
         try:
             result = func(*args, **kwargs)
-        except RuntimeError:
+        except RuntimeError as error:
+            if not re.search("implemented|support", str(error)):
+                raise
             result = support.widened(op, first.dtype, func, args, kwargs)
             self.widened.add(pair)
         self.ran.add(pair)
@@ -76,7 +78,7 @@ def by_dtype() -> tuple[set[Pair], set[Pair]]:
             mode = trace(info, dtype, SAMPLES if is_shared else 10 * SAMPLES)
             both |= mode.ran
             only |= mode.widened
-        elif dtype in info.supported_dtypes("cpu"):
+        elif dtype in info.supported_dtypes("cpu") and dtype != torch.complex32:  # A patchy list.
             ran = trace(info, dtype, 10 * SAMPLES).ran
             suspects |= {pair for pair in ran if f"torch.{pair[1]}" == str(dtype)}
     # A function fails for the sake of those of its operators that no working one uses.

@@ -35,7 +35,9 @@ def test_an_installed_copy_runs_in_an_unrelated_folder(tmp_path, source):
     else:
         pytest.skip("not a git checkout")
     python("-m", "pip", "install", *offline, "--target", site, package)
-    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"trainer"}
+    installed = {path.name for path in site.iterdir() if path.suffix != ".dist-info"}
+    ours = {"trainer", "pytest_simulate_gpus.py", "placed_trainer_rehearsal.pth"}
+    assert installed - {"__pycache__"} == ours
     composed = python("-c", COMPOSE_ALL, site).count("composed ")
     assert composed == len(list((ROOT / "conf").glob("*/*.yaml")))
     assert "Run folder" in python("-m", "trainer", *SMALL)

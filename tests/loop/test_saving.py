@@ -4,6 +4,7 @@ import errno
 import functools
 import os
 import re
+import shutil
 import signal
 import sys
 import threading
@@ -429,3 +430,9 @@ def test_a_model_that_resets_itself_before_loading_gets_its_best_weights(tmp_pat
     options = {"monitor": "loss", "direction": "max", "max_epochs": 3, "patience": None}
     Trainer(model, Regression(), device_ids=[], folder=tmp_path, **options).fit(batches, batches)
     assert_close(model.weight, saved(tmp_path, "best.pt")["model"]["weight"], atol=0, rtol=0)
+
+
+def test_a_checkpoint_folder_that_is_removed_stops_the_next_save(tmp_path):
+    remove = At(3, lambda: shutil.rmtree(tmp_path / "checkpoints"))
+    with pytest.raises(CheckpointError, match="checkpoints is gone"):
+        fit(tmp_path, remove, width=30)

@@ -114,3 +114,18 @@ def test_a_long_list_shows_one_tensor_for_each_device(sim):
     tensors = [*torch.ones(50, 1, device=G0), torch.ones(1)]
     text = message(lambda: torch.cat(tensors))
     assert text.count("tensors [1] is on") == 2
+
+
+def test_an_optimizer_made_before_the_move_is_named(sim):
+    layer = torch.nn.Linear(1, 1)
+    optimizer = torch.optim.Adagrad(layer.parameters())
+    layer.cuda()(torch.ones(1).cuda()).backward()
+    with pytest.raises(PlacementError, match="Move the model first"):
+        optimizer.step()
+
+
+def test_a_bound_method_in_a_replica_is_named(sim):
+    model = torch.nn.Linear(1, 1).cuda()
+    model.forward = model.forward
+    with pytest.raises(PlacementError, match="method or lambda kept in an attribute"):
+        torch.nn.DataParallel(model)(torch.ones(2, 1))

@@ -112,10 +112,11 @@ class Checkpoints:
         self._has_saved = True
 
     def _require_in_place(self) -> None:
-        if self._has_saved and not self.run.exists():  # Going on would leave two half runs.
-            raise CheckpointError(
-                f"{self.run} is gone. If it was moved, resume from its new place."
-            )
+        for folder in (self.run, self.folder):
+            if self._has_saved and not folder.exists():  # Going on would leave two half runs.
+                raise CheckpointError(
+                    f"{folder} is gone. If it was moved, resume from its new place."
+                )
 
     def _keep_previous(self) -> None:
         if self.last.exists() and self.has_whole_last:

@@ -39,7 +39,9 @@ class LazyOptimizer(_Optimizer):
             limit = 1 if name in ("betas", "momentum") else math.inf
             numbers = value if name == "betas" else [value]
             if not all(isinstance(each, int | float) and 0 <= each < limit for each in numbers):
-                raise ConfigError(f"optimizer.{name} is {value!r}; it must lie in [0, {limit})")
+                raise ConfigError(
+                    f"optimizer.{name} is {value!r}; it must lie in [0, {limit}), as a plain number"
+                )
         super().__init__(params, defaults)
 
     def _rule(self, group: dict[str, Any], step: int) -> Rule:

@@ -124,6 +124,10 @@ def generator_identity(generator: torch.Generator) -> int:
     return generator._cdata  # type: ignore[attr-defined]
 
 
+def as_uncoalesced(tensor: Tensor) -> Tensor:
+    return tensor._coalesced_(False)
+
+
 def untyped(storage: Any) -> torch.UntypedStorage:
     """torch still passes TypedStorage around, and each of its public methods warns."""
     return storage._untyped_storage

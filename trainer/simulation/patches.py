@@ -14,9 +14,9 @@ import torch.cuda.comm
 import torch.distributed as dist
 
 from trainer.simulation.core.state import world
-from trainer.simulation.cuda import comm, runtime, sharing, streams
+from trainer.simulation.cuda import comm, profiling, runtime, sharing, streams
 from trainer.simulation.cuda.generators import Generator
-from trainer.simulation.cuda.tensor_types import tensor_types
+from trainer.simulation.cuda.tensor_types import setting_default, tensor_types
 from trainer.simulation.dispatch import gradients, methods, storages, threads
 from trainer.simulation.distributed import engines, nccl
 from trainer.simulation.internals import require
@@ -35,7 +35,16 @@ class New(NamedTuple):
 
 
 def patches() -> list[Patches]:
-    return [_cuda(), _tensors(), _distributed(), _threads(), _compiler(), _triton(), _private()]
+    return [
+        _cuda(),
+        _tensors(),
+        _distributed(),
+        _threads(),
+        _profilers(),
+        _compiler(),
+        _triton(),
+        _private(),
+    ]
 
 
 def _cuda() -> Patches:
@@ -54,7 +63,11 @@ def _cuda() -> Patches:
     }
     queues = {"Event": streams.Event, "Stream": streams.Stream}
     return {
-        torch: {**queues, "Generator": Generator},
+        torch: {
+            **queues,
+            "Generator": Generator,
+            "set_default_tensor_type": setting_default(torch.set_default_tensor_type),
+        },
         torch.cuda: {
             **runtime.refusals(),
             **devices,
@@ -79,7 +92,7 @@ def _cuda() -> Patches:
         torch.cuda.random: devices,
         # A CUDA build would hand simulated tensors to these libraries.
         torch.backends.cudnn: {"is_acceptable": lambda tensor: False},
-        torch.cuda.nccl: {"is_available": lambda tensors: False},
+        torch.cuda.nccl: {"is_available": lambda tensors: False, "version": lambda: (2, 28, 0)},
     }
 
 
@@ -133,6 +146,15 @@ def _threads() -> Patches:
     }
 
 
+def _profilers() -> Patches:
+    profiler = torch.autograd.profiler
+    return {
+        profiler.profile: {"__init__": profiling.on_host_only(profiler.profile.__init__)},
+        profiler.emit_nvtx: {"__enter__": lambda self: self, "__exit__": lambda self, *error: None},
+        torch.cuda.profiler: {"start": lambda: None, "stop": lambda: None},
+    }
+
+
 def _compiler() -> Patches:
     @functools.cache
     def warn_once() -> None:
@@ -174,7 +196,7 @@ def _private() -> Patches:
             "_lazy_call": runtime.call_now,
             "_lazy_init": world.simulation.initialize,
         },
-        torch.cuda.nvtx: {"_nvtx": runtime.Markers()},
+        torch.cuda.nvtx: {"_nvtx": profiling.Markers()},
         # DataParallel would keep simulated streams in this cache.
         require("torch.nn.parallel._functions"): {"_streams": None},
         # Hooks, and the forward pass that activation checkpointing repeats, are user code.

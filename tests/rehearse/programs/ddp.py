@@ -8,7 +8,7 @@ from common import Net, train
 from torch import nn
 
 
-def main(rank, **joining):
+def main(rank, /, **joining):
     torch.cuda.set_device(rank)
     dist.init_process_group("nccl", **joining)
     net = nn.SyncBatchNorm.convert_sync_batchnorm(Net()).cuda()

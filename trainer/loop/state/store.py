@@ -69,7 +69,7 @@ class Store:
     def open_best(self) -> dict[str, Any]:
         """Mapped, if it is on disk. On other ranks than 0 it is empty."""
         files = self.files
-        return self._on_rank_0(lambda: read_mapped(files.best) if files else self._best) or {}
+        return self._on_rank_0(lambda: _read_best(files) if files else self._best) or {}
 
     def _write(self, content: Mapping[str, Any], is_best: bool, may_overlap: bool) -> bool:
         if self.files:
@@ -146,6 +146,14 @@ class Store:
             raise
         self.strategy.broadcast_object(None)
         return result
+
+
+def _read_best(files: Checkpoints) -> dict[str, Any]:
+    try:
+        return read_mapped(files.best)
+    except CheckpointError as error:
+        repair = f"Training is over and saved; resume={files.run} chooses the best of what is left."
+        raise CheckpointError(f"{str(error).rstrip('.')}. {repair}") from None
 
 
 def _is_copy_of(files: Checkpoints, path: Path) -> bool:

@@ -30,8 +30,8 @@ class _Owner(enum.Enum):
     LIBRARY = enum.auto()
 
 
-_SIMULATION = f"{Path(__file__).parents[1]}{os.sep}"
 _TRAINER = f"{Path(__file__).parents[2]}{os.sep}"
+_SIMULATION = f"{_TRAINER}simulation{os.sep}", f"{_TRAINER}rehearse{os.sep}"
 _STANDARD_LIBRARY = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
 _COMMANDS = sysconfig.get_path("scripts") + os.sep
 _LIBRARIES = {

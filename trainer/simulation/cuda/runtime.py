@@ -58,13 +58,6 @@ class DeviceProperties(NamedTuple):
     pci_domain_id: int = 0
 
 
-class Markers:
-    """Stands in for NVTX, whose marks only a profiler would see."""
-
-    def __getattr__(self, name: str) -> Any:
-        return lambda *args: 0
-
-
 def device_count() -> int:
     return world.simulation.count
 

@@ -1,5 +1,6 @@
 """The old tensor types, such as `torch.cuda.FloatTensor`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,3 +30,14 @@ def tensor_types() -> dict[str, type]:
         members = {"on_host": host, "dtype": host.dtype, "is_cuda": True}
         types[name] = _TensorType(name, (), members | {"__module__": "torch.cuda"})
     return types
+
+
+def setting_default(original: Callable[[Any], None]) -> Callable[[Any], None]:
+    """`torch.set_default_tensor_type`, as the default dtype and device that took its place."""
+
+    def wrapper(kind: Any) -> None:
+        name = kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+        original(name.replace(".cuda.", "."))
+        torch.set_default_device("cuda" if ".cuda." in name else None)
+
+    return wrapper

@@ -34,10 +34,12 @@ _MADE_OF_COLLECTIVES = {"_c10d_functional", "_dtensor"}
 class Operators(internals.PlainDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if internals.is_faking():
+            return func(*args, **kwargs)
         if types and any(map(internals.is_wrapper, types)):
             return NotImplemented  # A wrapper subclass goes first; its inner tensors come back.
         with internals.no_function_modes():
-            if not world.running or internals.is_faking():  # A thread may outlive its simulation.
+            if not world.running:  # A thread that has outlived its simulation.
                 return func(*args, **kwargs)
             op = rules.operator(func)
             if op.is_composite:  # Autograd takes these apart, so without it they arrive whole.

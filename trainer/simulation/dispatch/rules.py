@@ -26,7 +26,7 @@ _READ_AS_NUMBERS = {  # If they have no dimensions, these may be on any device.
     "value": ("fill", "masked_fill", "index_fill"),
     "values": ("index_put", "_index_put_impl"),
 }
-_METADATA_READERS = ("_like", "new_zeros", "new_ones", "new_full", "resize_", "resize_as_")
+_METADATA_READERS = ("_like", "new_zeros", "new_ones", "new_full")
 _WAITING = {
     *("_local_scalar_dense", "equal", "allclose"),  # The result is a Python value.
     *("nonzero", "masked_select", "bincount", "_coalesce"),  # The result's size depends on values.
@@ -80,7 +80,7 @@ def operator(op: Any) -> Operator:
         may_be_on_host=frozenset(on_host),
         is_composite=internals.is_composite(op),
         is_random=torch.Tag.nondeterministic_seeded in op.tags,
-        launches=not (op.is_view or name in _BOOKKEEPING),
+        launches=not (op.is_view or torch.Tag.inplace_view in op.tags or name in _BOOKKEEPING),
         reads_operands=not name.endswith(_METADATA_READERS),
         result_count=len(schema.returns),
     )

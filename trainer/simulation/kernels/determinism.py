@@ -32,13 +32,15 @@ _AVOIDED = (
     *("max_pool3d_with_indices_backward", "replication_pad", "scatter_cuda_"),
     *("upsample_bilinear2d_backward", "upsample_trilinear3d_backward"),
 )
+_ON_THE_CPU_TOO = "max_unpooling"
 
 
 def _rule(alert: str) -> tuple[str, Condition]:
     return _SPECIAL.get(alert) or (re.sub(r"(_out)?(_cuda|_gpu)?$", "", alert, count=1), bool)
 
 
-RULES = dict(_rule(alert) for alert in TABLE["nondeterministic"] if not alert.startswith(_AVOIDED))
+_ALERTS = [a for a in TABLE["nondeterministic"] if not a.startswith((*_AVOIDED, _ON_THE_CPU_TOO))]
+RULES = dict(map(_rule, _ALERTS))
 RULES["put"] = bool  # Its alert is in the code that CUDA shares with the CPU.
 
 

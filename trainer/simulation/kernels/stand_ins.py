@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 
 from trainer.simulation import internals
+from trainer.simulation.core.state import world
 from trainer.simulation.dispatch.rules import Operator
 
 
 def stand_in(op: Operator, args: Any) -> Callable[..., Any] | None:
     if op.overload in ("add.Tensor", "add_.Tensor") and _are_summed_by_joining(*args[:2]):
         return _join if op.name == "add" else lambda a, b, **kw: a.copy_(_join(a, b, **kw))
+    if op.overload == "clone" and args[0].is_sparse and world.thread.ambient is None:
+        # Autograd copies a gradient that it would take over, flag dropped, if no mode held it.
+        return lambda gradient, **options: internals.as_uncoalesced(gradient.clone())
     return _STAND_INS.get(op.overload)
 
 

@@ -1,0 +1,137 @@
+"""Use of one tensor on two streams, or by the host and a GPU, with nothing to order it."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support.data import dataset
+from trainer import PlacementError, SparseLoader
+from trainer.simulation.dispatch.races import Region
+
+pytestmark = pytest.mark.usefixtures("sim")
+
+
+def on_side_stream(use, order=lambda main, side: None, first=lambda x: x.add_(1)):
+    x = torch.ones(4, 4, device="cuda")
+    torch.cuda.synchronize()
+    first(x)
+    side = torch.cuda.Stream()
+    order(torch.cuda.current_stream(), side)
+    with torch.cuda.stream(side):
+        return use(x).sum().item()
+
+
+def test_a_race_names_both_lines():
+    def write(x):
+        x.zero_()
+
+    def read(x):
+        return x.sum()
+
+    with pytest.raises(PlacementError, match="sum reads it on stream") as caught:
+        on_side_stream(read, first=write)
+    for verb, function in {"zero_ was queued at": write, "  at": read}.items():
+        assert f"{verb} {__file__}:{function.__code__.co_firstlineno + 1}" in str(caught.value)
+
+
+def through_a_third(main, side):
+    third = torch.cuda.Stream()
+    third.wait_stream(main)
+    side.wait_stream(third)
+
+
+@pytest.mark.parametrize(
+    "order",
+    [
+        lambda main, side: side.wait_stream(main),
+        lambda main, side: side.wait_event(main.record_event()),
+        lambda main, side: main.record_event().synchronize(),
+        lambda main, side: main.synchronize(),
+        lambda main, side: torch.cuda.synchronize(),
+        lambda main, side: torch.ones(1, device="cuda").item(),
+        through_a_third,
+    ],
+)
+def test_each_way_of_ordering(order):
+    assert on_side_stream(torch.clone, order) == 32
+
+
+@pytest.mark.parametrize(
+    "order", [lambda main, side: main.wait_stream(side), lambda *_: torch.cuda.synchronize(1)]
+)
+def test_a_wait_for_something_else_does_not_help(order):
+    with pytest.raises(PlacementError, match="Unsynchronised"):
+        on_side_stream(torch.clone, order)
+
+
+def test_reads_may_overlap_but_a_write_may_not_overtake_one():
+    assert on_side_stream(torch.clone, first=torch.sum) == 16
+    with pytest.raises(PlacementError, match="sum may still be reading"):
+        on_side_stream(torch.Tensor.zero_, first=torch.sum)
+
+
+def test_other_parts_of_a_tensor_and_its_shape_are_free():
+    assert on_side_stream(lambda x: x[:, 1].add_(1), first=lambda x: x[:, 0].zero_()) == 8
+    assert on_side_stream(torch.ones_like) == 16
+
+
+def test_overlap_agrees_with_the_sets_of_elements():
+    random, whole = np.random.default_rng(0), torch.arange(60).view(3, 4, 5)
+
+    def view():
+        part = whole[
+            tuple(slice(random.integers(n), None, random.integers(1, 4)) for n in (3, 4, 5))
+        ]
+        return set(part.flatten().tolist()), Region(
+            part.storage_offset(), part.shape, part.stride(), 8
+        )
+
+    for _ in range(300):
+        (ours, one), (theirs, other) = view(), view()
+        assert one.overlaps(other) == bool(ours & theirs)
+
+
+def test_blocking_launches_leave_nothing_to_race(monkeypatch):
+    monkeypatch.setenv("CUDA_LAUNCH_BLOCKING", "1")
+    assert on_side_stream(torch.clone) == 32
+
+
+@pytest.mark.parametrize("read", [torch.sum, torch.Tensor.numpy, torch.Tensor.tolist, repr])
+def test_a_download_is_not_there_until_the_host_waits(read):
+    copy = torch.ones(2, device="cuda").to("cpu", non_blocking=True)
+    with pytest.raises(PlacementError, match="reads it on the host, while a copy"):
+        read(copy)
+    torch.cuda.synchronize()
+    read(copy)
+
+
+def test_pinned_memory_may_not_be_refilled_during_its_upload():
+    staging = torch.ones(2).pin_memory()
+    staging.cuda(non_blocking=True)
+    assert staging.sum() == 2
+    with pytest.raises(PlacementError, match="writes it on the host"):
+        staging.zero_()
+    pageable = torch.ones(2)
+    pageable.cuda(non_blocking=True)
+    pageable.zero_()
+
+
+def test_autograd_orders_its_own_streams():
+    weight, side = torch.ones(2, device="cuda", requires_grad=True), torch.cuda.Stream()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        loss = weight.exp().log().sum()
+    loss.backward()
+    with torch.cuda.stream(side):
+        assert weight.grad.round().tolist() == [1, 1]
+
+
+def test_the_streaming_loader_needs_its_wait(monkeypatch):
+    def total():
+        loader = SparseLoader(dataset(16, 5), 4, "cuda:1", resident=False)
+        return sum(x.to_dense().sum() for x, _ in loader).item()
+
+    assert total() == pytest.approx(dataset(16, 5).to_scipy().sum(), rel=1e-4)
+    monkeypatch.setattr(torch.cuda.Stream, "wait_event", lambda stream, event: None)
+    with pytest.raises(PlacementError, match="Unsynchronised"):
+        total()
