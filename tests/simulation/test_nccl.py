@@ -181,3 +181,25 @@ def test_objects_travel_through_the_current_gpu(sim, alone):
     with torch.cuda.device(1):
         dist.all_gather_object(gathered, {"a": 1})
     assert gathered == [{"a": 1}] and sim.contexts == {"cuda:1"}
+
+
+def test_a_sum_with_a_factor(alone):
+    x = gpu(1.0, 2.0)
+    dist.all_reduce(x, dist._make_nccl_premul_sum(3.0))
+    assert x.tolist() == [3, 6]
+
+
+@pytest.mark.parametrize(
+    "option", ["find_unused_parameters", "gradient_as_bucket_view", "static_graph"]
+)
+def test_ddp_gives_plain_gradients_and_few_waits(sim, alone, option):
+    model = torch.nn.Sequential(*(torch.nn.Linear(2, 2) for _ in range(10)))
+    expected = torch.autograd.grad(model(torch.ones(2)).sum(), list(model.parameters()))
+    wrapped = torch.nn.parallel.DistributedDataParallel(model.to(1), **{option: True})
+    x = torch.ones(2, device="cuda:1")
+    for _ in range(3):
+        before = sim.synchronizations
+        model.zero_grad()
+        wrapped(x).sum().backward()
+    assert sim.synchronizations - before <= 2 and sim.contexts == {"cuda:1"}
+    assert_close([each.grad.cpu() for each in model.parameters()], expected)

@@ -1,6 +1,8 @@
 """The private torch names that the simulation calls. `patches` has the ones that it replaces."""
 
 import pkgutil
+import sys
+from types import FrameType
 from typing import Any
 
 import torch
@@ -126,6 +128,21 @@ def generator_identity(generator: torch.Generator) -> int:
 
 def as_uncoalesced(tensor: Tensor) -> Tensor:
     return tensor._coalesced_(False)
+
+
+def c10d_caller() -> FrameType | None:
+    """The function of `torch.distributed` that called this operator, unless C++ did."""
+    frame = sys._getframe()
+    while frame.f_back and frame.f_globals["__name__"].startswith("trainer.simulation."):
+        frame = frame.f_back
+    return frame if frame.f_globals["__name__"] == "torch.distributed.distributed_c10d" else None
+
+
+def premultiplier() -> Any:
+    """The factor of a `PREMUL_SUM`, which an operator's own argument does not show."""
+    if (frame := c10d_caller()) is None:
+        raise PlacementError("ReduceOp.PREMUL_SUM is simulated only through torch.distributed.")
+    return frame.f_locals["opts"].reduceOp.__getstate__()[1]
 
 
 def untyped(storage: Any) -> torch.UntypedStorage:

@@ -80,12 +80,12 @@ def move(tensor: Tensor, index: int, non_blocking: bool = False, **options: Any)
     """`options` are the dtype, copy and memory_format of `Tensor.to`."""
     source = tag_of(tensor)
     if source.index == index or tensor.is_meta:
-        return tensor.to("cpu", **options)
+        return Tensor.to(tensor, "cpu", **options)
     with internals.no_function_modes():
         if tensor.layout is torch.jagged or not internals.parts(tensor):
             raise not_simulated(f"Moving a tensor of layout {tensor.layout}")
     with placing(index, forced=True):
-        copy = travelling(tensor).to("cpu", **{**options, "copy": True})
+        copy = Tensor.to(travelling(tensor), "cpu", **{**options, "copy": True})
     if index == CPU and non_blocking:
         mark_pinned(copy)  # As in CUDA, which is how such a copy avoids the wait.
     record_copy(tensor, copy, non_blocking)

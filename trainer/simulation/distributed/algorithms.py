@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from trainer.errors import PlacementError
-from trainer.simulation.core.messages import explain, not_simulated
+from trainer.simulation import internals
+from trainer.simulation.core.messages import explain
 from trainer.simulation.distributed.nccl import ProcessGroupNCCL
 
 # c10d's own numbers, in the order of `ReduceOp.RedOpType`.
@@ -17,6 +18,7 @@ _REDUCTIONS = "SUM", "AVG", "PRODUCT", "MIN", "MAX", "BAND", "BOR", "BXOR", "PRE
 _FOLDS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "SUM": torch.add,
     "AVG": torch.add,
+    "PREMUL_SUM": torch.add,
     "PRODUCT": torch.mul,
     "MIN": torch.minimum,
     "MAX": torch.maximum,
@@ -140,7 +142,8 @@ class Collective:
         """In the order of the ranks, so that all of them get the same bits."""
         name = _REDUCTIONS[self.reduce_op.op()]
         if name == "PREMUL_SUM":
-            raise not_simulated("ReduceOp.PREMUL_SUM")
+            factor = internals.premultiplier()
+            sends = [None if each is None else (each * factor).view(each.shape) for each in sends]
         if name not in _FOLDS:
             raise PlacementError(
                 explain(f"Cannot use ReduceOp.{name} with NCCL.", "Use MIN or MAX.")

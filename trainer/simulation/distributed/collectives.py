@@ -1,7 +1,6 @@
 """c10d's operators: what NCCL would refuse of them, and the streams that they run on."""
 
 import inspect
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -79,7 +78,7 @@ def run(op: Operator, arguments: Arguments, gpu: int, on_gloo: Callable[[], Any]
         outputs = given = []
     is_message = name in ("send", "recv")
     # C++ waits for its own calls in ways that cannot be seen from here.
-    is_async = is_message or (arguments.get("async_op", True) and _is_called_from_python())
+    is_async = is_message or (arguments.get("async_op", True) and internals.c10d_caller())
     queue = current_queue(gpu)
     if is_async:
         queue = Queue("NCCL's stream") if is_message else backend.queue
@@ -154,13 +153,6 @@ def _gpu_for_barrier(named: list[int], group: dist.ProcessGroup, backend: Proces
     if backend.last_gpu is not None:
         return backend.last_gpu
     return backend.global_rank % world.simulation.count
-
-
-def _is_called_from_python() -> bool:
-    frame = sys._getframe()
-    while frame.f_back and frame.f_globals["__name__"].startswith("trainer.simulation."):
-        frame = frame.f_back
-    return frame.f_globals["__name__"] == "torch.distributed.distributed_c10d"
 
 
 def _completed(tensors: list[Tensor]) -> torch.futures.Future:

@@ -5,8 +5,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU
 from trainer.simulation.core.messages import not_simulated
 from trainer.simulation.core.order import finish
@@ -15,6 +17,14 @@ from trainer.simulation.core.tags import first_gpu, index_of
 
 Function = Callable[..., Any]
 _gpus: "weakref.WeakKeyDictionary[Any, int]" = weakref.WeakKeyDictionary()
+
+
+class _UsageMapOnHost(internals.PlainDispatchMode):
+    """The reducer's only `zeros` marks the parameters that were used, and is read by the host."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with placing(CPU if func is torch.ops.aten.zeros.default else world.thread.ambient):
+            return func(*args, **(kwargs or {}))
 
 
 def beside_arguments(function: Function) -> Function:
@@ -34,7 +44,7 @@ def making_reducer(init: Function) -> Function:
         if len(devices) > 1:
             raise not_simulated("DistributedDataParallel for a module that spans several devices")
         (gpu,) = devices or {CPU}
-        with placing(gpu):
+        with placing(gpu), _UsageMapOnHost():
             init(reducer, parameters, *args, **kwargs)
         _gpus[reducer] = gpu
         # Users build it on a side stream, and rely on the waits in its C++.
