@@ -23,7 +23,8 @@ class _UsageMapOnHost(internals.PlainDispatchMode):
     """The reducer's only `zeros` marks the parameters that were used, and is read by the host."""
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with placing(CPU if func is torch.ops.aten.zeros.default else world.thread.ambient):
+        index = CPU if func is torch.ops.aten.zeros.default else world.thread.ambient
+        with internals.no_function_modes(), placing(index):
             return func(*args, **(kwargs or {}))
 
 
