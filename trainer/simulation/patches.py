@@ -124,7 +124,7 @@ def _distributed() -> Patches:
     c10d, group, reducer = dist.distributed_c10d, dist.ProcessGroup, dist.Reducer
     backend = {"is_nccl_available": lambda: True, "ProcessGroupNCCL": New(nccl.ProcessGroupNCCL)}
     helpers = "_verify_params_across_processes", "_broadcast_coalesced"
-    steps = "_rebuild_buckets", "_get_zeros_like_grad_buckets", "_delay_all_reduce"
+    steps = "_rebuild_buckets _get_zeros_like_grad_buckets _delay_all_reduce _set_static_graph"
     reducers = require("multiprocessing.reduction.ForkingPickler._extra_reducers")
     shared = {kind: sharing.reducing(reducers[kind]) for kind in (torch.Tensor, torch.nn.Parameter)}
     return {
@@ -133,7 +133,7 @@ def _distributed() -> Patches:
         group: {name: nccl.leaving(getattr(group, name)) for name in ("shutdown", "abort")},
         reducer: {
             "__init__": engines.making_reducer(reducer.__init__),
-            **{name: engines.on_reducers_gpu(getattr(reducer, name)) for name in steps},
+            **{name: engines.on_reducers_gpu(getattr(reducer, name)) for name in steps.split()},
         },
         ForkingPickler: {"_extra_reducers": reducers | shared},
     }

@@ -57,7 +57,7 @@ def making_reducer(init: Function) -> Function:
 
 def on_reducers_gpu(method: Function) -> Function:
     def wrapper(reducer: Any, *args: Any, **kwargs: Any) -> Any:
-        with placing(_gpus.get(reducer, CPU)):
+        with placing(_gpus.get(reducer, CPU)), _UsageMapOnHost():
             return method(reducer, *args, **kwargs)
 
     return wrapper
