@@ -58,6 +58,12 @@ def two_gpus(request):
     return request.getfixturevalue("sim") if request.param == "simulated" else None
 
 
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpus(1))])
+def one_gpu(request):
+    """The same, for a test that uses only cuda:0."""
+    return request.getfixturevalue("sim") if request.param == "simulated" else None
+
+
 @pytest.fixture(params=["cpu", "simulated", pytest.param("real", marks=pytest.mark.gpus(1))])
 def device(request):
     """The CPU, where numba kernels run, and a GPU, where torch ops do."""

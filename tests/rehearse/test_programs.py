@@ -1,6 +1,7 @@
 """Whole programs that know nothing of us, as they are and with a planted bug."""
 
 import re
+import shlex
 from pathlib import Path
 
 import pytest
@@ -8,7 +9,8 @@ import torch
 from torch.testing import assert_close
 
 from tests.rehearse.programs import common
-from tests.support.command import python
+from tests.support import manual
+from tests.support.command import ROOT, python
 
 pytestmark = pytest.mark.slow
 PROGRAMS = Path(common.__file__).parent
@@ -41,6 +43,14 @@ def test_a_planted_bug_is_found_at_its_line(rehearse, command):
     done = rehearse(*command, "bug", check=False)
     assert done.returncode == 1
     assert f"  at {line_marked('BUG')}" in done.stderr
+
+
+def test_the_readme_s_command_gives_the_manual_s_report():
+    command = manual.commands(ROOT / "README.md")[0]
+    errors = python(*shlex.split(command)[1:], cwd=ROOT).stderr
+    shown = manual.blocks(ROOT / "docs/rehearsal.md", "text")[0]
+    # The counts themselves move a little with torch's release.
+    assert re.sub(r"[\d.]+ ", "", shown) in re.sub(r"[\d.]+ ", "", errors)
 
 
 LEAVING = """

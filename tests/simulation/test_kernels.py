@@ -34,7 +34,7 @@ def leaf(*shape):
     split_points=lambda to: to(torch.ones(4)).tensor_split(to(torch.tensor([1]))),
     lengths=lambda to: torch.segment_reduce(to(torch.ones(2)), "sum", lengths=torch.tensor([2])),
 )
-def test_only_the_cpu_allows(two_gpus, call):
+def test_only_the_cpu_allows(one_gpu, call):
     call(torch.Tensor.cpu)
     with pytest.raises(RuntimeError):
         call(torch.Tensor.cuda)
@@ -48,7 +48,7 @@ def test_only_the_cpu_allows(two_gpus, call):
     fft=lambda x: torch.view_as_real(torch.fft.rfft(x)),
     padded_fft=lambda x: torch.fft.irfft(torch.fft.rfft(x[:, :7], n=8)),
 )
-def test_half_precision_that_only_cuda_has(two_gpus, function):
+def test_half_precision_that_only_cuda_has(one_gpu, function):
     x = torch.rand(2, 8, generator=torch.Generator().manual_seed(0)).half()
     narrow, wide = x.cuda().requires_grad_(), x.double().requires_grad_()
     results = function(narrow), function(wide)
@@ -59,7 +59,7 @@ def test_half_precision_that_only_cuda_has(two_gpus, function):
     assert_close([results[0].cpu(), narrow.grad.cpu()], expected, atol=1e-2, rtol=1e-2)
 
 
-def test_other_types_that_only_cuda_has(two_gpus):
+def test_other_types_that_only_cuda_has(one_gpu):
     assert_close(torch.histc(torch.tensor([0, 1, 3]).cuda(), 2).cpu(), torch.tensor([2, 1]))
     half = ones(2, 2).half()
     assert_close(torch.mm(half, half, out_dtype=torch.float32), 2 * ones(2, 2))
@@ -97,7 +97,7 @@ def deterministic():
         for mode in ("max", "sum")
     ),
 )
-def test_deterministic_mode_refuses_one_and_takes_its_twin(two_gpus, deterministic, pair):
+def test_deterministic_mode_refuses_one_and_takes_its_twin(one_gpu, deterministic, pair):
     refused, taken = pair
     with pytest.raises(RuntimeError, match="does not have a deterministic implementation"):
         refused().sum().backward()
@@ -111,7 +111,7 @@ def test_each_alert_is_tied_to_an_operator():
 
 
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_cudnn_has_no_backward_in_eval_mode_and_no_second_one(two_gpus, kind):
+def test_cudnn_has_no_backward_in_eval_mode_and_no_second_one(one_gpu, kind):
     layer, x = kind(2, 2).cuda(), leaf(3, 1, 2)
     (slope,) = torch.autograd.grad(layer(x)[0].sum(), x, create_graph=True)
     with pytest.raises(RuntimeError, match="Double backwards is not supported"):
@@ -122,7 +122,7 @@ def test_cudnn_has_no_backward_in_eval_mode_and_no_second_one(two_gpus, kind):
         layer(x)[0].sum().backward()
 
 
-def test_attention_kernels_can_be_chosen(two_gpus):
+def test_attention_kernels_can_be_chosen(one_gpu):
     x = torch.randn(1, 2, 4, 8, requires_grad=True)
     expected = (x @ x.mT / 8**0.5).softmax(-1) @ x
     with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
@@ -133,7 +133,7 @@ def test_attention_kernels_can_be_chosen(two_gpus):
         F.scaled_dot_product_attention(*[x.cuda()] * 3)
 
 
-def test_attention_drops_the_same_weights_in_both_passes(two_gpus):
+def test_attention_drops_the_same_weights_in_both_passes(one_gpu):
     query, values = torch.randn(1, 1, 8, 8).cuda(), torch.eye(8)[None, None].cuda().requires_grad_()
     weights = F.scaled_dot_product_attention(query, query, values, dropout_p=0.5)
     weights.sum().backward()
@@ -147,7 +147,7 @@ def test_attention_with_dropout_stores_no_matrix(sim):
     assert torch.cuda.max_memory_allocated() < 512 * 512 * 4 / 2
 
 
-def test_sparse_gradients_are_not_coalesced(two_gpus):
+def test_sparse_gradients_are_not_coalesced(one_gpu):
     class Sum(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: x.sum())
         backward = staticmethod(lambda ctx, gradient: torch.eye(3).cuda().to_sparse())
@@ -188,11 +188,11 @@ def marked():
     properties=lambda: ones(torch.cuda.get_device_properties().warp_size),
     statistics=lambda: ones(torch.cuda.memory_stats()["num_alloc_retries"]),
 )
-def test_cuda_allows(two_gpus, make):
+def test_cuda_allows(one_gpu, make):
     assert make().device == torch.device("cuda:0")
 
 
-def test_a_gpu_scalar_can_be_put_into_a_host_tensor(two_gpus):
+def test_a_gpu_scalar_can_be_put_into_a_host_tensor(one_gpu):
     x = torch.zeros(2)
     x[torch.tensor([1])] = ones()
     assert x.tolist() == [0, 1] and x.is_cpu

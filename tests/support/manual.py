@@ -33,7 +33,7 @@ def runs(page):
     """The arguments of each run that needs neither public data nor a cluster."""
     found = []
     for line in commands(page):
-        run = re.match(r"(?:python -m trainer|scripts/run)(.*)", line)
+        run = re.match(r"(?:python -m trainer|scripts/run)( .*|$)", line)
         if run and "data_dir=" not in line and "cluster=slurm" not in line:
             found.append(shlex.split(run[1], comments=True))
     return found
