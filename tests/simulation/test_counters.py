@@ -87,6 +87,11 @@ def test_memory_is_limited_for_each_gpu():
         assert (torch.cuda.memory_allocated(G1), torch.cuda.max_memory_allocated(G1)) == (0, 4096)
 
 
+def test_a_tensor_that_only_the_host_lacks_room_for_says_so():
+    with simulate(1, memory=1 << 60), pytest.raises(NotImplementedError, match="not this host"):
+        torch.empty(1 << 50, device=G0)
+
+
 def test_memory_follows_a_resize_and_a_backward_pass(sim):
     x = torch.empty(0, device=G0).resize_(100).requires_grad_()
     assert torch.cuda.memory_allocated() == 400

@@ -135,9 +135,16 @@ def test_a_forked_worker_cannot_use_a_gpu(sim):
     assert next(batches, None) is None
 
 
+def test_cuda_has_a_version_on_any_build(sim):
+    assert int(torch.version.cuda.split(".")[0]) >= 12 and torch.backends.cudnn.version() >= 9000
+
+
 def test_compile_is_skipped_with_one_warning(sim, caplog):
     model = nn.Linear(2, 2)
-    assert torch.compile(model, fullgraph=True) is model
+    compiled = torch.compile(model, fullgraph=True)
+    assert list(compiled.state_dict()) == ["_orig_mod.weight", "_orig_mod.bias"]
+    compiled.to(G1)(torch.ones(4, 2, device=G1)).sum().backward()
+    assert model.bias.grad.tolist() == [4, 4]
     assert torch.compile(mode="max-autotune")(len) is len
     model.compile()
     assert nn.DataParallel(model.to(G1), [1, 0])(torch.ones(4, 2)).device == G1

@@ -90,8 +90,10 @@ def _cuda() -> Patches:
         },
         torch.cuda.memory: memory,
         torch.cuda.random: devices,
+        # Programs compare these with a minimum, and a build without CUDA has None.
+        torch.version: {"cuda": torch.version.cuda or "13.0"},
         # A CUDA build would hand simulated tensors to these libraries.
-        torch.backends.cudnn: {"is_acceptable": lambda tensor: False},
+        torch.backends.cudnn: {"is_acceptable": lambda tensor: False, "version": lambda: 91900},
         torch.cuda.nccl: {"is_available": lambda tensors: False, "version": lambda: (2, 28, 0)},
     }
 
@@ -164,6 +166,8 @@ def _compiler() -> Patches:
 
     def skip(model: Any = None, **options: Any) -> Any:
         warn_once()
+        if isinstance(model, torch.nn.Module):  # Still wrapped, which renames its saved weights.
+            return torch.compiler.disable(model)
         return skip if model is None else model
 
     return {

@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 
+from trainer.output import size_text
 from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU
+from trainer.simulation.core.messages import not_simulated
 from trainer.simulation.core.state import current_queue, device_index, placing, wait_for_gpu, world
 from trainer.simulation.core.tags import (
     first_gpu,
@@ -99,6 +101,10 @@ def _run_on_gpu(op: Operator, index: int, func: Any, args: Any, kwargs: Any) -> 
         if size := re.search(r"you tried to allocate (\d+) bytes", str(error)):
             world.simulation.allocate(index, int(size[1]))
             world.simulation.free(index, int(size[1]))
+            raise not_simulated(
+                f"A tensor of {size_text(int(size[1]))}, which fits the GPU but not this host,",
+                "Use a smaller model or batch, or give the simulated GPUs less memory.",
+            ) from None
         raise
 
 
