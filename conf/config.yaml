@@ -50,6 +50,8 @@ trainer:
   patience: 5
   compile: false
   backend: auto
+  collective_timeout: null
+  shutdown_timeout: null
 
 param_groups: []
 callbacks: {}

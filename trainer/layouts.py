@@ -40,6 +40,12 @@ class Csr(NamedTuple):
         tensor = torch.from_numpy
         return cls(tensor(offsets), tensor(columns), tensor(values), width)
 
+    @classmethod
+    def empty(cls, table: Tensor) -> "Csr":
+        """A batch of no rows, fit to multiply `table`."""
+        offsets = table.new_zeros(1, dtype=torch.int32)
+        return cls(offsets, offsets[:0], table.new_zeros(0), len(table))
+
     def with_columns(self, columns: Tensor, width: int) -> "Csr":
         return Csr(self.offsets, columns.to(self.offsets.dtype), self.values, width)
 

@@ -21,6 +21,7 @@ _FREE = (
     *("device_ids", "strategy", "processes", "simulate", "data_dir", "top_labels"),
     *("data.train", "data.val", "data.test", "data.resident", "data.num_workers"),
     *("trainer.checkpoint_every", "trainer.compile", "trainer.backend", "logger", "callbacks"),
+    *("trainer.collective_timeout", "trainer.shutdown_timeout"),
 )
 _FREE_GROUPS = ("logger.", "callbacks.", "task.metrics", "data.test.")
 _LIMITS = {  # By the reason for stopping that each gives.

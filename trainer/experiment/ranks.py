@@ -11,6 +11,7 @@ import time
 import traceback
 import uuid
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,7 +19,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.launcher.api import LaunchConfig, elastic_launch
 
-from trainer.errors import Interrupted, TrainerError, TrainingError
+from trainer.errors import ConfigError, Interrupted, TrainerError, TrainingError
 from trainer.experiment.devices import rehearsal
 from trainer.experiment.modes import run_here
 from trainer.experiment.notices import show_notices
@@ -52,6 +53,7 @@ def _launch(config: Config, folder: Path) -> Outcome:
         local_addr="localhost",
         max_restarts=0,
         signals_to_handle=",".join(each.name for each in signals),
+        **_shutdown_option(config.trainer.shutdown_timeout),
     )
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # One message is enough.
     threads = max(torch.get_num_threads() // count, 1)
@@ -65,6 +67,17 @@ def _launch(config: Config, folder: Path) -> Outcome:
             raise Interrupted(int(stopped.sigval)) from None
         except ChildFailedError as failure:
             raise _first_error(failure, reports) from None
+
+
+def _shutdown_option(seconds: int | None) -> dict[str, Any]:
+    if seconds is None:
+        return {}
+    if not hasattr(LaunchConfig, "shutdown_timeout"):
+        raise ConfigError(
+            f"trainer.shutdown_timeout is {seconds}, but the launcher of torch {torch.__version__} "
+            "always allows 30 seconds; upgrade to torch 2.13, or leave the key out"
+        )
+    return {"shutdown_timeout": seconds}
 
 
 def _first_error(failure: ChildFailedError, reports: Path) -> BaseException:

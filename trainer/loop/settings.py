@@ -24,9 +24,12 @@ class Settings:
     patience: int | None = None
     compile: bool = False
     backend: str = "auto"
+    collective_timeout: int | None = None
+    shutdown_timeout: int | None = None
 
     def __post_init__(self) -> None:
         counts = "max_epochs max_steps accumulate checkpoint_every eval_every patience"
+        counts += " collective_timeout shutdown_timeout"
         for name in counts.split():
             value = getattr(self, name)
             if value is not None or name == "accumulate":

@@ -34,7 +34,7 @@ from trainer.optim import Adagrad
 from trainer.parallel import lazy_modules
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.strategies import strategy_named
-from trainer.placement import device_guard, device_of, place, randomness, require_on
+from trainer.placement import device_guard, device_of, randomness, require_on
 from trainer.placement.devices import CPU
 from trainer.tasks import Task
 
@@ -87,7 +87,7 @@ class Trainer:
         module = ModelWithTask(model, task, _AUTOCAST[self.settings.precision], home.type)
         with explaining_errors(self.devices), device_guard(home):
             self._backend = backend_named(self.settings.backend, self.devices)
-            self.strategy = kind(place(module, home), self.devices)
+            self.strategy = kind(module, self.devices, self.settings.collective_timeout)
             if self.settings.compile:
                 self.strategy.compile()
 
@@ -109,8 +109,11 @@ class Trainer:
             self.task.train()
             if rank := self.strategy.rank:  # Ranks seeded alike must not share their dropout.
                 randomness.seed_all((torch.initial_seed() + rank) % 2**63, self.devices)
-            run = self._prepare(train, val, None if resume is None else os.fspath(resume))
-            return run.execute()
+            try:
+                run = self._prepare(train, val, None if resume is None else os.fspath(resume))
+                return run.execute()
+            finally:
+                self.strategy.end_training()
 
     def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
         """`loss`, `rows`, and the task's metrics."""
@@ -169,6 +172,7 @@ class Trainer:
             callbacks=callbacks,
             random=RandomState(strategy),
             buffers=OtherRanksBuffers(strategy),
+            strategy=strategy,
         )
         if saved is None:
             stepper.compiled.choose(callbacks.watcher())

@@ -1,5 +1,6 @@
 """Joining a job that a launcher started, on this rank's device."""
 
+import datetime
 import os
 import time
 import uuid
@@ -30,7 +31,7 @@ def rank_device(device_ids: Sequence[int] | None) -> torch.device:
     return devices[local]
 
 
-def join(device: torch.device) -> None:
+def join(device: torch.device, timeout: float | None = None) -> None:
     """Join the launcher's job, unless the caller has made a process group already."""
     if dist.is_initialized():
         return
@@ -43,7 +44,12 @@ def join(device: torch.device) -> None:
         store=dist.PrefixStore(_fresh_prefix(store, rank, ranks), store),
         rank=rank,
         world_size=ranks,
+        timeout=as_duration(timeout),
     )
+
+
+def as_duration(seconds: float | None) -> datetime.timedelta | None:
+    return None if seconds is None else datetime.timedelta(seconds=seconds)
 
 
 def _fresh_prefix(store: dist.Store, rank: int, ranks: int) -> str:

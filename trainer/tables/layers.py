@@ -50,6 +50,18 @@ def reads_by_rows(module: nn.Module) -> bool:
     return isinstance(module, TableLayer)
 
 
+def is_table_layer(module: nn.Module) -> bool:
+    if isinstance(module, nn.Embedding | nn.EmbeddingBag):
+        return module.sparse
+    return isinstance(module, TableLayer)
+
+
+def table_weights(module: nn.Module) -> set[Tensor]:
+    # Not `layer.weight`, which a parametrization would compute.
+    weights = [each._parameters.get("weight") for each in filter(is_table_layer, module.modules())]
+    return {weight for weight in weights if weight is not None}
+
+
 def leave_table_behind(original: nn.Module, replica: Any, table: RemoteTable) -> None:
     """Make `replica` fetch from the original's device only the rows that it uses."""
     replica._parameters = _WeightOnDemand(replica._parameters)

@@ -1,15 +1,15 @@
-"""A table's whole life: lookup, pending gradients, their exchange, the update and its state."""
+"""A table's life: lookup, pending gradients, the update and its state."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from trainer.backends import TORCH, Product, Rows, Rule, backend_for
-from trainer.layouts import Csr, row_sparse
+from trainer.layouts import Csr
 from trainer.placement.memory import prefer_huge_pages
-from trainer.tables.gradients import as_sparse, rows_of, sum_repeats
+from trainer.tables.gradients import as_sparse, rows_of
 from trainer.tables.product import TakeRows, product
 
 # While a table defers, its weight has it under this name. Tied layers thus all find the same one.
@@ -71,33 +71,11 @@ class Table:
             grad = sparse if grad is None else grad + sparse
         return grad
 
-    # Exchange
-
-    def count_gradient_rows(self) -> int:
-        """The rows in `weight.grad`, which must be row-sparse, after `sum_repeats`."""
-        assert self.weight.grad is not None
-        self.weight.grad = sum_repeats(self.weight.grad)
-        return len(rows_of(self.weight.grad).rows)
-
-    def all_reduce_gradient(
-        self, counts: Sequence[int], all_gather: Callable[[Tensor], list[Tensor]]
-    ) -> None:
-        """Leave the sum over ranks in `weight.grad`, given each one's `count_gradient_rows`."""
-        weight, most = self.weight, max(counts)
-
-        def from_all_ranks(padded: Tensor) -> Tensor:
-            parts = zip(all_gather(padded), counts, strict=True)
-            return torch.cat([part[:count] for part, count in parts])
-
-        # Padded to one length, because all_gather is the collective that gloo and NCCL both have.
-        rows = torch.zeros(most, dtype=torch.long, device=weight.device)
-        values = weight.new_zeros(most, *weight.shape[1:])
-        if weight.grad is not None:
-            own = rows_of(weight.grad)
-            rows[: len(own.rows)], values[: len(own.rows)] = own.rows, own.values
-        if most:
-            rows, values = from_all_ranks(rows), from_all_ranks(values)
-        weight.grad = sum_repeats(row_sparse(*Rows(rows, values, is_distinct=False), weight.shape))
+    def write_out(self) -> None:
+        """Add what is pending to `weight.grad`."""
+        if self.pending:
+            grad = self.take_gradient()
+            self.weight.grad = as_sparse(grad, self.weight) if isinstance(grad, Product) else grad
 
     # The update, and the state that it keeps
 

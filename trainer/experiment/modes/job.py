@@ -94,6 +94,8 @@ def start_job(config: Config, folder: Path, settle: Callable[[], Config] | None)
         simulation = stack.enter_context(rehearsal(config))
         devices = strategy_named(config.strategy).choose_devices(config.device_ids)
         stack.enter_context(device_guard(devices[0]))
+        if config.is_distributed:
+            join(devices[0], config.trainer.collective_timeout)
         plan = _plan_of_all_ranks(devices) if config.is_distributed else plan_rows(devices, None)
         config = config if settle is None else settle()
         plan = with_backends(plan, config.trainer.backend)  # A checkpoint may have chosen it.
@@ -121,7 +123,6 @@ def from_rank_0(read: Callable[[], Any]) -> Any:
 
 
 def _plan_of_all_ranks(devices: list[torch.device]) -> list[dict[str, str]]:
-    join(devices[0])
     plans: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(plans, plan_rows(devices, global_rank()))
     return [row for rows in plans for row in rows]

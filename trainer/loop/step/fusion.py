@@ -3,23 +3,25 @@
 import inspect
 import logging
 
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
 from trainer.loop.step.mode import parameters_of
 from trainer.optim.base import LazyOptimizer
+from trainer.parallel.strategies import Strategy
 from trainer.tables import Table, TableLayer
 
 log = logging.getLogger("trainer")
 
 
-def fusable_tables(module: nn.Module, optimizer: Optimizer) -> dict[Tensor, Table]:
+def fusable_tables(strategy: Strategy, optimizer: Optimizer) -> dict[Tensor, Table]:
     if not isinstance(optimizer, LazyOptimizer):
         return {}
-    layers = [part for part in module.modules() if isinstance(part, TableLayer)]
+    layers = [part for part in strategy.module.modules() if isinstance(part, TableLayer)]
     # Not `layer.weight`, which a parametrization would compute.
     weights = {layer._parameters.get("weight") for layer in layers}
-    tables = {each: Table(each) for each in parameters_of(optimizer) if each in weights}
+    trained = [each for each in parameters_of(optimizer) if each in weights]
+    tables = {each: Table(each) for each in trained if not strategy.exchanges(each)}
     if not tables or not has_own_step(optimizer):
         return tables
     if optimizer.reads_gradients or not _takes_deferred(optimizer):

@@ -34,9 +34,8 @@ class Gradients:
         if settings.precision == "fp16":
             self.scaler = torch.amp.GradScaler(strategy.device.type)
             self.scaler.scale(torch.zeros((), device=strategy.device))  # For a rank with no rows.
-        is_summed = settings.accumulate > 1 or strategy.exchanges_gradients
         is_rescaled = self.clip_norm is not None or self.scaler is not None
-        self.must_be_written_out = is_summed or is_rescaled
+        self.must_be_written_out = settings.accumulate > 1 or is_rescaled
         self._notices = Notices()
 
     def compute(
@@ -51,31 +50,29 @@ class Gradients:
         divisor: Any = None
         loss_sum: Any = 0
         count: Any = 0
-        for shards in batches:
+        for number, shards in enumerate(batches, start=1):
             output = strategy.step(shards) if divisor is None else self._step_again(shards)
-            if output is None:
-                continue
-            own = output.loss_sum.detach()
+            own = (0, 0) if output is None else (output.loss_sum.detach(), output.count)
             if divisor is None:
-                divisor, loss_sum, count = at_least_one(output.count), own, output.count
+                loss_sum, count = own
+                totals = strategy.all_reduce_loss(loss_sum, count)
+                divisor = at_least_one(totals[1])
             else:
-                loss_sum, count = loss_sum + own, count + output.count
-            self._backward(output.loss_sum, divisor, fused)
-            if tally is not None:
-                tally.add(own, output.count, output.scalars)
+                loss_sum, count = loss_sum + own[0], count + own[1]
+            self._backward(output, divisor, parameters, number == len(batches), fused)
+            if output is not None and tally is not None:
+                tally.add(own[0], output.count, output.scalars)
 
-        if len(batches) > 1 or strategy.world_size > 1:
-            loss_sum, count = strategy.all_reduce_loss(loss_sum, count)
-            if divisor is not None:
-                scale_grads_(parameters, divisor / at_least_one(count))
-            strategy.all_reduce_gradients(parameters)
+        if len(batches) > 1:
+            totals = strategy.all_reduce_loss(loss_sum, count)
+            scale_grads_(parameters, divisor / at_least_one(totals[1]))
         if self.scaler:
             _unshare_sparse_values(parameters)
             self.scaler.unscale_(self.optimizer)
         if self.clip_norm:
             clip_grad_norm_(parameters, self.clip_norm)
         self.adapt_layouts()
-        return loss_sum, count
+        return totals
 
     def _step_again(self, shards: list[Shard]) -> StepOutput | None:
         """With the gradients of earlier batches in `.grad`, where they have to stay."""
@@ -85,14 +82,22 @@ class Gradients:
             self._notices.warn(_CLEARED)
         return output
 
-    def _backward(self, loss_sum: Tensor, divisor: Any, fused: Collection[Table]) -> None:
-        if self.scaler:
+    def _backward(
+        self,
+        output: StepOutput | None,
+        divisor: Any,
+        parameters: Sequence[Tensor],
+        is_last: bool,
+        fused: Collection[Table],
+    ) -> None:
+        loss_sum = None if output is None else output.loss_sum
+        if self.scaler and loss_sum is not None:
             loss_sum = self.scaler.scale(loss_sum)
         # Tables defer only now: a backward pass of the task's own must find them as usual.
         with contextlib.ExitStack() as stack:
             for table in fused:
                 stack.enter_context(table.deferring())
-            self.strategy.backward(loss_sum, divisor)
+            self.strategy.backward(loss_sum, divisor, parameters, is_last)
 
     def state_dict(self) -> dict[str, Any] | None:
         """The loss scaler's."""

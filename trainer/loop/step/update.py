@@ -73,7 +73,7 @@ class Stepper:
     def _fusable_tables(self) -> dict[Tensor, Table]:
         if self.gradients.must_be_written_out:
             return {}
-        return fusable_tables(self.strategy.module, self.optimizer)
+        return fusable_tables(self.strategy, self.optimizer)
 
     def _step_plainly(self, batches: Batches, tally: Tally) -> Totals:
         totals = self.gradients.compute(batches, tally)

@@ -2,7 +2,7 @@
 
 import abc
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -14,7 +14,7 @@ from trainer.tasks import StepOutput
 
 
 class Strategy(abc.ABC):
-    """Wraps a module that is on `devices[0]` already, runs it, and keeps the ranks in agreement.
+    """Places a module on `devices[0]`, wraps it, runs it, and keeps the ranks in agreement.
 
     Every rank makes the same calls in the same order. One that has no rows passes no shards.
     """
@@ -23,9 +23,11 @@ class Strategy(abc.ABC):
     may_idle_devices: ClassVar[bool]  # Whether a short batch may go to fewer than it could.
     rank: int
     world_size: int
-    exchanges_gradients: bool  # If not, a table's gradient need never be written out.
 
-    def __init__(self, module: ModelWithTask, devices: Sequence[torch.device]) -> None:
+    def __init__(
+        self, module: ModelWithTask, devices: Sequence[torch.device], timeout: float | None = None
+    ) -> None:
+        """`timeout` is the seconds for which a rank waits for the others."""
         self.module, self.devices, self.device = module, list(devices), devices[0]
 
     # Placing and wrapping
@@ -58,19 +60,32 @@ class Strategy(abc.ABC):
     def predict(self, shards: Sequence[Shard]) -> Any:
         """The task's predictions for this process's shards, or None if it has none."""
 
-    def backward(self, loss_sum: Tensor, divisor: Tensor | float) -> None:
-        """Add the gradient of `loss_sum / divisor` to this process's parameters."""
-        # Starting from 1 / divisor, and not dividing, spares a small model a tenth of its step.
-        if isinstance(divisor, Tensor):
-            loss_sum.backward(torch.ones_like(loss_sum) / divisor)
-        else:
-            loss_sum.backward(torch.full_like(loss_sum, 1 / divisor))
-
-    # Agreeing across ranks
+    # Gradients
 
     @abc.abstractmethod
-    def all_reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Leave the sum over all ranks in each `.grad`."""
+    def backward(
+        self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
+    ) -> None:
+        """Add the gradient of `loss_sum / divisor`, where all ranks give the same `divisor`.
+
+        After the step's last batch, the `parameters` have its sum over ranks and batches.
+        """
+
+    @abc.abstractmethod
+    def exchanges(self, weight: Tensor) -> bool:
+        """Whether this table's gradient is sent on. If not, it need never be written out."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What it has learnt in this run's training."""
+        return {}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:  # noqa: B027
+        """The state may be another strategy's."""
+
+    def end_training(self) -> None:  # noqa: B027
+        """Forget that state, and free what only training needs."""
+
+    # Agreeing across ranks
 
     @abc.abstractmethod
     def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
@@ -95,3 +110,11 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def rank_zero_only(self, owner: object, method: str) -> contextlib.AbstractContextManager[Any]:
         """Surrounds a call that the other ranks do not make, so that it cannot hang them."""
+
+
+def run_backward(loss_sum: Tensor, divisor: Tensor | float) -> None:
+    # Starting from 1 / divisor, and not dividing, spares a small model a tenth of its step.
+    if isinstance(divisor, Tensor):
+        loss_sum.backward(torch.ones_like(loss_sum) / divisor)
+    else:
+        loss_sum.backward(torch.full_like(loss_sum, 1 / divisor))

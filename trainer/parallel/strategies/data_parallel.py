@@ -13,8 +13,8 @@ from trainer.notices import Notices
 from trainer.parallel import lazy_modules
 from trainer.parallel.data_parallel import Call, DataParallel
 from trainer.parallel.module import ModelWithTask, merge
-from trainer.parallel.strategies.base import Strategy
-from trainer.placement import resolve_device_ids
+from trainer.parallel.strategies.base import Strategy, run_backward
+from trainer.placement import place, resolve_device_ids
 from trainer.tasks import StepOutput
 
 log = logging.getLogger("trainer")
@@ -27,9 +27,10 @@ class DataParallelStrategy(Strategy):
     rank = 0
     world_size = 1
 
-    def __init__(self, module: ModelWithTask, devices: Sequence[torch.device]) -> None:
-        super().__init__(module, devices)
-        self.exchanges_gradients = len(devices) > 1
+    def __init__(
+        self, module: ModelWithTask, devices: Sequence[torch.device], timeout: float | None = None
+    ) -> None:
+        super().__init__(place(module, devices[0]), devices)
         ids = [device.index for device in devices]
         self.wrapper = DataParallel(module, ids) if len(devices) > 1 else None
         self._notices = Notices()
@@ -67,8 +68,14 @@ class DataParallelStrategy(Strategy):
     def _joiner(self, shards: Sequence[Shard]) -> Joiner:
         return Joiner(self.device, rows=[shard.rows for shard in shards], notices=self._notices)
 
-    def all_reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
-        """Autograd has brought the replicas' gradients home already."""
+    def backward(
+        self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
+    ) -> None:
+        assert loss_sum is not None
+        run_backward(loss_sum, divisor)  # Autograd brings the replicas' gradients home.
+
+    def exchanges(self, weight: Tensor) -> bool:
+        return self.wrapper is not None
 
     def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
         return loss_sum, count

@@ -1,12 +1,9 @@
-"""`strategy=ddp`: a process for each device, on plain `torch.distributed` collectives.
-
-torch's DistributedDataParallel cannot send sparse gradients over NCCL, and hangs when a rank has
-no rows or skips a parameter. Here the ranks first agree, on the host, on what each of them holds.
-"""
+"""`strategy=ddp`: a process for each device."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
-from typing import Any, final
+import functools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -15,32 +12,36 @@ from torch.nn.parameter import is_lazy
 
 from trainer.batches import Shard
 from trainer.parallel import lazy_modules, slurm
-from trainer.parallel.launcher import join, rank_device
+from trainer.parallel.launcher import as_duration, join, rank_device
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.rank_zero import Watchdog, refusing_collectives
-from trainer.parallel.strategies.base import Strategy
-from trainer.placement import map_tensors, named_tensors, to_device
+from trainer.parallel.reducer import Reducer
+from trainer.parallel.strategies.base import Strategy, run_backward
+from trainer.placement import map_tensors, named_tensors, place, to_device
 from trainer.placement.devices import CPU
-from trainer.tables import Table
 from trainer.tasks import StepOutput
 
-_NONE, _DENSE = -1, -2  # Otherwise a gradient is described by its number of sparse rows.
 
-
-@final
 class DistributedStrategy(Strategy):
     is_distributed = True
     may_idle_devices = False  # A rank that sat out would miss any collective in the task's step.
-    exchanges_gradients = True
 
-    def __init__(self, module: ModelWithTask, devices: Sequence[torch.device]) -> None:
+    def __init__(
+        self, module: ModelWithTask, devices: Sequence[torch.device], timeout: float | None = None
+    ) -> None:
         super().__init__(module, devices)
-        join(self.device)
+        join(self.device, timeout)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         # Sizes and flags go between hosts, so that agreeing on them never waits for a GPU.
-        self.hosts = None if "gloo" in dist.get_backend() else dist.new_group(backend="gloo")
+        self.hosts = None
+        if "gloo" not in dist.get_backend():
+            self.hosts = dist.new_group(backend="gloo", timeout=as_duration(timeout))
         self._watchdog = Watchdog()
-        self._broadcast([tensor for _, tensor in named_tensors(module)])
+        self._place()
+
+    def _place(self) -> None:
+        place(self.module, self.device)
+        self._broadcast([tensor for _, tensor in named_tensors(self.module)])
 
     @staticmethod
     def choose_devices(device_ids: Sequence[int] | None) -> list[torch.device]:
@@ -73,18 +74,32 @@ class DistributedStrategy(Strategy):
     def predict(self, shards: Sequence[Shard]) -> Any:
         return self.module.forward(shards[0].moved(), predict=True) if shards else None
 
-    def all_reduce_gradients(self, parameters: Sequence[Tensor]) -> None:
-        own = torch.tensor([_describe_gradient(each) for each in parameters], device=CPU)
-        described = torch.stack(self._all_gather(own, self.hosts), dim=1).tolist()
-        dense: dict[torch.dtype, list[Tensor]] = {}
-        for parameter, kinds in zip(parameters, described, strict=True):
-            if _DENSE in kinds:
-                dense.setdefault(parameter.dtype, []).append(parameter)
-            elif max(kinds) != _NONE:
-                counts = [max(kind, 0) for kind in kinds]
-                Table(parameter).all_reduce_gradient(counts, self._all_gather)
-        for group in dense.values():
-            _all_reduce_dense_gradients(group)
+    def backward(
+        self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
+    ) -> None:
+        # torch's engines take the mean over ranks, and not the sum.
+        run = functools.partial(run_backward, divisor=divisor / self.world_size)
+        if is_last and self.world_size > 1:
+            self._reducer.backward(loss_sum, run, parameters)
+        elif loss_sum is not None:
+            run(loss_sum)
+
+    def exchanges(self, weight: Tensor) -> bool:
+        return True
+
+    @functools.cached_property
+    def _reducer(self) -> Reducer:
+        return Reducer(self.module, self.hosts)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._reducer.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if state:
+            self._reducer.load_state_dict(state)
+
+    def end_training(self) -> None:
+        vars(self).pop("_reducer", None)
 
     def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
         sums = torch.zeros(2, device=self.device)
@@ -125,11 +140,6 @@ class DistributedStrategy(Strategy):
         finally:
             self.hosts = hosts
 
-    def _all_gather(self, tensor: Tensor, group: Any = None) -> list[Tensor]:
-        parts = [torch.empty_like(tensor) for _ in range(self.world_size)]
-        dist.all_gather(parts, tensor, group)
-        return parts
-
     @torch.no_grad()
     def _broadcast(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
@@ -143,22 +153,3 @@ class DistributedStrategy(Strategy):
 
 def _host_copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()  # A view would be pickled with all its storage.
-
-
-def _describe_gradient(parameter: Tensor) -> int:
-    grad = parameter.grad
-    if grad is None:
-        return _NONE
-    if grad.is_sparse and grad.sparse_dim() == 1:
-        return Table(parameter).count_gradient_rows()
-    return _DENSE
-
-
-def _all_reduce_dense_gradients(parameters: list[Tensor]) -> None:
-    """In one collective. A rank that has no gradient for a parameter adds zeros."""
-    grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
-    flat = torch.cat([grad.flatten() for grad in grads])
-    dist.all_reduce(flat)
-    sums = flat.split([parameter.numel() for parameter in parameters])
-    for parameter, total in zip(parameters, sums, strict=True):
-        parameter.grad = torch.empty_like(parameter).copy_(total.view(parameter.shape))

@@ -1,0 +1,144 @@
+"""Dense gradients under torch's DDP, and the two forms in which a table's travels."""
+
+import time
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
+
+from tests.support.data import dataset, sgd, weights
+from tests.support.ranks import on_ranks
+from trainer import Callback, SparseDataset, SparseLinear, SparseLoader, Trainer
+from trainer.models import MLP
+from trainer.readers import DatasetLoader
+from trainer.tasks import Classification
+
+ROWS = [(torch.full((4,), row / 10), row % 2) for row in range(21)]
+
+
+class Awkward(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind = kind
+        self.body, self.rare, self.never = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.head, self.bare = nn.Linear(4, 1), nn.Parameter(torch.randn(30, 4))
+
+    def forward(self, x):
+        hidden = self.body(x)
+        if self.kind == "reentrant":
+            hidden = checkpoint(self.body, hidden, use_reentrant=True)
+        elif self.kind == "bare table":
+            hidden = hidden + F.embedding((x[:, 0] * 10).long(), self.bare, sparse=True)
+        elif self.kind == "branch" and (is_early := x[:, :1] < 0.25).any():
+            hidden = hidden + is_early * self.rare(x)
+        return self.head(hidden)
+
+
+def awkward_runs(strategy):
+    results = {}
+    for kind in ("reentrant", "bare table", "branch"):
+        for accumulate in (1, 2):
+            torch.manual_seed(0)
+            model, optimizer = Awkward(kind), sgd(momentum=0.5, weight_decay=0.1)
+            options = {"strategy": strategy, "max_epochs": 3, "accumulate": accumulate}
+            Trainer(model, Classification(), optimizer, [], **options).fit(DatasetLoader(ROWS, 10))
+            results[kind, accumulate] = weights(model)
+    return results
+
+
+def test_what_ddp_alone_would_refuse_equals_one_process():
+    assert_close(on_ranks(awkward_runs, "ddp"), [awkward_runs("dp")] * 2)
+
+
+def exchanges_before_backward_ends(accumulate):
+    """For each backward pass: has the last layer's bucket left when the first layer is reached?"""
+    from torch.nn.parallel import DistributedDataParallel
+
+    events, make = [], DistributedDataParallel.__init__
+
+    def watch(_, bucket):
+        events.append("bucket")
+        work = dist.all_reduce(bucket.buffer(), async_op=True)
+        return work.get_future().then(lambda done: done.value()[0])
+
+    def make_and_watch(self, *args, **kwargs):
+        make(self, *args, **kwargs, bucket_cap_mb=0.001)
+        self.register_comm_hook(None, watch)
+
+    DistributedDataParallel.__init__ = make_and_watch
+    model = nn.Sequential(nn.Linear(4, 40), nn.Linear(40, 40), nn.Linear(40, 40), nn.Linear(40, 1))
+    model[0].weight.register_hook(lambda _: events.append("first layer"))
+
+    class Mark(Callback):
+        def on_step(self, event):
+            if event.step == 2:
+                events.clear()
+
+    options = {"strategy": "ddp", "max_steps": 3, "accumulate": accumulate, "callbacks": [Mark()]}
+    Trainer(model, Classification(), sgd(), [], **options).fit(DatasetLoader(ROWS, 2))
+    return events
+
+
+def test_buckets_overlap_with_backward_and_accumulation_exchanges_once():
+    single, triple = (on_ranks(exchanges_before_backward_ends, n)[0] for n in (1, 3))
+    assert single[0] == "bucket" and "first layer" in single
+    assert triple == ["first layer"] * 2 + single
+
+
+def whole_and_resumed(folder):
+    def fit(folder, steps):
+        torch.manual_seed(0)
+        model = MLP(30, 1, [16, 600, 600], dropout=0.1)
+        options = {"strategy": "ddp", "folder": folder, "max_steps": steps}
+        trainer = Trainer(model, Classification(), device_ids=[], **options)
+        trainer.fit(SparseLoader(dataset(50), 8, shuffle=True), resume="auto")
+        return weights(model)
+
+    for steps in (1, 4):
+        fit(folder / "stopped", steps)
+    return fit(folder / "whole", 9), fit(folder / "stopped", 9)
+
+
+def test_a_resume_on_three_ranks_changes_no_bit(tmp_path):
+    assert_close(*on_ranks(whole_and_resumed, tmp_path, ranks=3)[0], atol=0, rtol=0)
+
+
+def one_step_of_a_table(strategy, columns, width):
+    sent, gather = [], dist.all_gather
+    dist.all_gather = lambda *given: sent.append(given[1].nbytes) or gather(*given)
+    random = np.random.default_rng(0)
+    x = scipy.sparse.random_array((100, columns), density=20 / columns, rng=random).tocsr()
+    torch.manual_seed(0)
+    model = nn.Sequential(SparseLinear(columns, width), nn.Linear(width, 1))
+    trainer = Trainer(model, Classification(), sgd(), [], strategy=strategy, max_steps=1)
+    trainer.fit(SparseLoader(SparseDataset(x, random.integers(2, size=100)), 100))
+    dist.all_gather = gather
+    return weights(model), sum(sent)
+
+
+# A rank has about 1,000 entries in 50 rows. The other form would take 250 kB, and 8 kB.
+@pytest.mark.parametrize(("columns", "width", "most"), [(20_000, 64, 24_000), (40, 1, 1000)])
+def test_a_table_sends_the_smaller_form_of_its_gradient(columns, width, most):
+    expected, _ = one_step_of_a_table("dp", columns, width)
+    for found, sent in on_ranks(one_step_of_a_table, "ddp", columns, width):
+        assert_close(found, expected)
+        assert 0 < sent < most
+
+
+class Sleeper(Callback):
+    def on_step(self, event):
+        time.sleep(600)
+
+
+@pytest.mark.slow
+def test_a_rank_waits_only_for_the_timeout(cli):
+    sleeper = "+callbacks.sleeper._target_=tests.parallel.test_buckets.Sleeper"
+    limits = "trainer.collective_timeout=15", "data.rows=50"
+    run = cli.attempt("strategy=ddp", "processes=2", sleeper, *limits)
+    assert run.code == 1 and "15000ms" in run.err

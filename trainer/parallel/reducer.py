@@ -1,0 +1,86 @@
+"""Averaging gradients over the ranks, each in the way that suits it.
+
+A parameter goes to torch's DDP once it has had a dense gradient. For tables and the rest, the ranks
+first agree, on the host, on what each of them holds.
+"""
+
+import contextlib
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from trainer.parallel.buckets import Backward, Buckets
+from trainer.parallel.module import ModelWithTask
+from trainer.placement.devices import CPU
+from trainer.tables import Table, exchange, table_weights
+
+
+class Reducer:
+    """For one call of `fit`."""
+
+    def __init__(self, module: ModelWithTask, hosts: Any) -> None:
+        self._hosts = hosts
+        self._names: dict[Tensor, str] = {p: name for name, p in module.named_parameters()}
+        self._tables = {weight: Table(weight) for weight in table_weights(module)}
+        self._bucketed: set[str] = set()
+        self._buckets: Buckets | None = None
+
+    def backward(self, loss: Tensor | None, run: Backward, parameters: Sequence[Tensor]) -> None:
+        """`run` a step's last backward pass, and leave the mean over ranks in each `.grad`."""
+        trained = [each for each in parameters if each.requires_grad or each.grad is not None]
+        bucketed = self._choose_buckets(trained)
+        others = [each for each in trained if each not in bucketed]
+        with contextlib.ExitStack() as stack:
+            for weight in self._tables.keys() & others:
+                stack.enter_context(self._tables[weight].deferring())
+            if self._buckets is not None:
+                self._buckets.backward(loss, run)
+            elif loss is not None:
+                run(loss)
+        if others:
+            self._reduce_afterwards(others)
+
+    def _choose_buckets(self, trained: Sequence[Tensor]) -> Collection[Tensor]:
+        wanted = [p for p in trained if p.requires_grad and self._names.get(p) in self._bucketed]
+        if not (self._buckets and self._buckets.holds_just(wanted)):
+            self._buckets = None  # First, or there would be two sets of them.
+            self._buckets = Buckets(wanted) if wanted else None
+        return set(wanted)
+
+    def _reduce_afterwards(self, parameters: Sequence[Tensor]) -> None:
+        tables = [self._tables.get(each) or Table(each) for each in parameters]
+        own = torch.tensor([exchange.describe(table) for table in tables], device=CPU)
+        described = torch.stack(exchange.all_gather(own, self._hosts), dim=1).tolist()
+        dense: dict[torch.dtype, list[Tensor]] = {}
+        for table, listed in zip(tables, described, strict=True):
+            weight, forms = table.weight, [exchange.Form(*each) for each in listed]
+            if not any(form.is_dense for form in forms):
+                exchange.average_sparse(table, forms)
+                continue
+            table.write_out()
+            dense.setdefault(weight.dtype, []).append(weight)
+            is_ever_sparse = weight in self._tables or any(form.is_sparse for form in forms)
+            if weight in self._names and not is_ever_sparse:
+                self._bucketed.add(self._names[weight])
+        for group in dense.values():
+            _average_dense(group)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The order of a sum over three ranks or more depends on what shares its bucket."""
+        return {"bucketed": sorted(self._bucketed)}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._bucketed = set(state["bucketed"])
+
+
+def _average_dense(parameters: list[Tensor]) -> None:
+    """In one collective. A rank that has no gradient for a parameter adds zeros."""
+    grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
+    flat = torch.cat([grad.flatten() for grad in grads])
+    dist.all_reduce(flat.div_(dist.get_world_size()))
+    means = flat.split([parameter.numel() for parameter in parameters])
+    for parameter, mean in zip(parameters, means, strict=True):
+        parameter.grad = torch.empty_like(parameter).copy_(mean.view(parameter.shape))
