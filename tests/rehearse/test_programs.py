@@ -35,7 +35,7 @@ def test_two_ranks_equal_one_process_on_the_whole_batch(rehearse, tmp_path, comm
     common.train(reference, "cpu")
     assert_close(torch.load(tmp_path / "weights.pt", map_location="cpu"), reference.state_dict())
     assert f"{2 * common.STEPS} x {line_marked('WAIT')}" in report
-    assert re.search(r"GPU 0  [\d.]+ KiB.*\n  GPU 1  [\d.]+ KiB", report)
+    assert re.search(r"GPU 0  [\d.]+ KiB  \(rank 0\)\n  GPU 1  [\d.]+ KiB", report)
 
 
 @each_program
@@ -43,6 +43,8 @@ def test_a_planted_bug_is_found_at_its_line(rehearse, command):
     done = rehearse(*command, "bug", check=False)
     assert done.returncode == 1
     assert f"  at {line_marked('BUG')}" in done.stderr
+    if "torchrun" in command:  # It buries the error, so the report has it again.
+        assert line_marked("BUG") in done.stderr.partition("The error of rank")[2]
 
 
 def test_the_readme_s_command_gives_the_manual_s_report():
@@ -93,7 +95,12 @@ def test_a_suite_that_skips_without_cuda(tmp_path, workers):
     done = python("-m", "pytest", "--simulate-gpus=2", "-n", workers, cwd=tmp_path, check=False)
     assert "1 failed, 1 passed" in done.stdout
     assert f"at {tmp_path}/test_it.py:7" in done.stdout
-    assert "GPU 1  4 bytes" in done.stderr
+    assert "GPU 1  4 bytes" in done.stderr and "operators.py" not in done.stdout
+
+
+def test_memory_without_gpus_is_refused(tmp_path):
+    done = python("-m", "pytest", "--simulate-memory=1GiB", cwd=tmp_path, check=False)
+    assert "needs --simulate-gpus" in done.stderr
 
 
 def test_without_its_flag_the_plugin_imports_nothing(tmp_path):

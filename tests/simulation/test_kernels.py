@@ -196,3 +196,8 @@ def test_a_gpu_scalar_can_be_put_into_a_host_tensor(one_gpu):
     x = torch.zeros(2)
     x[torch.tensor([1])] = ones()
     assert x.tolist() == [0, 1] and x.is_cpu
+
+
+def test_the_host_generator_refuses_a_state_on_a_gpu(one_gpu):
+    with pytest.raises(TypeError, match="must be a torch"):
+        torch.set_rng_state(torch.get_rng_state().cuda())

@@ -203,3 +203,21 @@ def test_ddp_gives_plain_gradients_and_few_waits(sim, alone, option):
         wrapped(x).sum().backward()
     assert sim.synchronizations - before <= 2 and sim.contexts == {"cuda:1"}
     assert_close([each.grad.cpu() for each in model.parameters()], expected)
+
+
+def test_a_sharded_layer_draws_its_own_weights(sim, alone):
+    from torch.distributed.fsdp import fully_shard
+
+    torch.cuda.set_device(1)
+    layer = fully_shard(torch.nn.Linear(64, 64, device="meta")).to_empty(device="cuda")
+    layer.reset_parameters()
+    torch.nn.init.normal_(layer.bias)
+    weight = layer.weight.to_local()
+    assert weight.device.index == 1 and 0.12 < weight.abs().max() <= 0.125
+    assert 0.6 < layer.bias.to_local().std() < 1.4
+
+
+def test_a_rank_that_chose_no_gpu_is_told_to(monkeypatch):
+    monkeypatch.setenv("LOCAL_RANK", "1")
+    with pytest.raises(PlacementError, match=r"torch.cuda.set_device\(1\)"):
+        torch.ones(2).cuda() + torch.ones(2).to(1)

@@ -1,5 +1,8 @@
 """Use of one tensor on two streams, or by the host and a GPU, with nothing to order it."""
 
+import io
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -135,3 +138,23 @@ def test_the_streaming_loader_needs_its_wait(monkeypatch):
     monkeypatch.setattr(torch.cuda.Stream, "wait_event", lambda stream, event: None)
     with pytest.raises(PlacementError, match="Unsynchronised"):
         total()
+
+
+@pytest.mark.parametrize("save", [pickle.dumps, lambda x: torch.save({"x": x}, io.BytesIO())])
+def test_saving_has_to_wait_for_a_copy(save):
+    x = torch.ones(4, device="cuda").to("cpu", non_blocking=True)
+    with pytest.raises(PlacementError, match="saving reads it on the host"):
+        save(x)
+    torch.cuda.synchronize()
+    save(x)
+
+
+def test_timing_has_to_wait_for_the_work():
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    start.record()
+    torch.ones(4, device="cuda")
+    end.record()
+    with pytest.raises(PlacementError, match="must be completed"):
+        start.elapsed_time(end)
+    end.synchronize()
+    assert start.elapsed_time(end) > 0

@@ -5,6 +5,7 @@ import atexit
 import contextlib
 import dataclasses
 import os
+import sys
 import threading
 import time
 import uuid
@@ -13,11 +14,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from trainer.errors import PlacementError
 from trainer.rehearse.records import Context, Record
 from trainer.rehearse.settings import visible_gpus
 from trainer.simulation import Simulation
 from trainer.simulation.core.ledger import device_name
 from trainer.simulation.core.origins import current_line
+from trainer.simulation.distributed.nccl import open_groups
 from trainer.simulation.lifecycle import running
 
 _WRITE_EVERY = 0.25  # Seconds. A process that is killed has no chance to write at its end.
@@ -35,6 +38,7 @@ class ProcessSimulation(Simulation):
         self._file = Path()
         self._writing = threading.Lock()
         self._has_ended = False
+        self._rank: int | None = None
 
     @property
     def count(self) -> int:
@@ -67,7 +71,7 @@ class ProcessSimulation(Simulation):
     def open_context(self, index: int, cause: str) -> None:
         super().open_context(index, cause)
         if index not in self._opened:
-            cause = f"{cause} at {current_line()}"
+            cause = f"{cause} at {current_line() or 'a line of torch, in a thread of its own'}"
             self._opened[index] = Context(self.physical(index), time.time(), cause)
 
     def end(self) -> None:
@@ -88,7 +92,9 @@ class ProcessSimulation(Simulation):
                 self._record().write(self._file)
 
     def _record(self) -> Record:
-        rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK"))
+        for group in open_groups[:1]:
+            self._rank = group.global_rank
+        rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", self._rank))
         name = f"process {os.getpid()}" if rank is None else f"rank {rank}"
         contexts = [
             dataclasses.replace(
@@ -100,7 +106,9 @@ class ProcessSimulation(Simulation):
         for (source, target), size in dict.copy(self.transferred_bytes).items():
             route = "to the host" if target == "cpu" else "between GPUs"
             traffic["from the host" if source == "cpu" else route] += size
-        return Record(name, contexts, dict(traffic), dict.copy(self.waits), time.time())
+        uncaught = getattr(sys, "last_value", None)
+        error = str(uncaught) if isinstance(uncaught, PlacementError) else None
+        return Record(name, contexts, dict(traffic), dict.copy(self.waits), time.time(), error)
 
 
 def start(folder: str, settings: dict[str, Any]) -> Callable[[], None]:

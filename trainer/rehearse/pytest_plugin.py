@@ -21,6 +21,8 @@ def pytest_addoption(parser: Any) -> None:
 def pytest_load_initial_conftests(early_config: Any) -> None:
     """Before any conftest.py asks whether there is a GPU."""
     options = early_config.known_args_namespace
+    if options.simulate_gpus is None and options.simulate_memory is not None:
+        raise pytest.UsageError("--simulate-memory needs --simulate-gpus=N")
     if options.simulate_gpus is None or "TRAINER_REHEARSAL" in os.environ:  # As in xdist's workers.
         return
     rehearsal = _import_entry().rehearsal(options.simulate_gpus, options.simulate_memory, _show)

@@ -21,6 +21,7 @@ class Record:
     traffic: dict[str, int]  # Bytes, by their route.
     waits: dict[str, int]  # Times, by the line.
     written: float
+    error: str | None = None  # The device error that ended the process.
 
     def write(self, path: Path) -> None:
         partial = path.with_suffix(".partial")

@@ -22,10 +22,20 @@ def report(records: list[Record], count: int, memory: int) -> str:
         "Stray contexts, each some hundred MiB on a real GPU": list(_strays(users)),
         "Lines that make the host wait most": list(_waits(users)),
     }
+    if len(users) > 1:  # A launcher buries the error under its own.
+        sections |= _cause_of_failure(users)
     lines = [f"{title}, used by {len(users)} process{'es' * (len(users) > 1)}"]
     for heading, rows in sections.items():
         lines += [f"{heading}:", *(f"  {row}" for row in rows or ["none"])]
     return printable("\n".join(lines).replace(f" {os.getcwd()}{os.sep}", " "))
+
+
+def _cause_of_failure(records: list[Record]) -> dict[str, list[str]]:
+    errors = {record.name: record.error for record in records if record.error}
+    if not errors:
+        return {}
+    name = min(errors, key=lambda each: errors[each].startswith("A rank has left"))
+    return {f"The error of {name}": errors[name].splitlines()}
 
 
 def _memory(records: list[Record], gpu: int, memory: int) -> str:

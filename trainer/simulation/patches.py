@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from trainer.simulation.core.state import world
 from trainer.simulation.cuda import comm, profiling, runtime, sharing, streams
-from trainer.simulation.cuda.generators import Generator
+from trainer.simulation.cuda.generators import Generator, set_host_state
 from trainer.simulation.cuda.tensor_types import setting_default, tensor_types
 from trainer.simulation.dispatch import gradients, methods, storages, threads
 from trainer.simulation.distributed import engines, nccl
@@ -108,7 +108,13 @@ def _tensors() -> Patches:
     }
     return {
         # No function mode sees these calls.
-        torch.Tensor: {"record_stream": methods.record_stream, "set_": methods.set_},
+        torch.Tensor: {
+            "__reduce_ex__": methods.pickling(torch.Tensor.__reduce_ex__),
+            "record_stream": methods.record_stream,
+            "set_": methods.set_,
+        },
+        torch: {"set_rng_state": set_host_state},
+        torch.random: {"set_rng_state": set_host_state},
         torch.UntypedStorage: {
             "__new__": staticmethod(storages.new),
             "device": property(storages.device),
@@ -129,7 +135,10 @@ def _distributed() -> Patches:
     steps = "_rebuild_buckets _get_zeros_like_grad_buckets _delay_all_reduce _set_static_graph"
     reducers = require("multiprocessing.reduction.ForkingPickler._extra_reducers")
     shared = {kind: sharing.reducing(reducers[kind]) for kind in (torch.Tensor, torch.nn.Parameter)}
+    tracker = require("torch.distributed.tensor._random.OffsetBasedRNGTracker")
     return {
+        # DTensor's random operators call this from below the function modes.
+        tracker: {"_get_device_state": threads.with_function_mode(tracker._get_device_state)},
         dist: backend | {name: engines.beside_arguments(getattr(dist, name)) for name in helpers},
         c10d: backend | {"default_pg_nccl_timeout": nccl.DEFAULT_TIMEOUT},
         group: {name: nccl.leaving(getattr(group, name)) for name in ("shutdown", "abort")},

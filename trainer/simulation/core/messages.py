@@ -8,7 +8,7 @@ from trainer.simulation.core.origins import current_line
 
 
 class HostOnlyError(PlacementError, TypeError):
-    """A GPU tensor was read as an array. CUDA raises a TypeError, and some callers catch that."""
+    """A GPU tensor was read by the host. CUDA raises a TypeError, and some callers catch that."""
 
 
 class NotSimulatedError(PlacementError, NotImplementedError):

@@ -126,7 +126,7 @@ def size_of(tensor: Tensor) -> int:
 def describe(role: str, tensor: Tensor) -> str:
     tag = tag_of(tensor)
     text = f"{role} {list(tensor.shape)} is on {device_name(tag.index)}, "
-    text += f"made at {tag.made}" if tag.made else "made outside the simulation"
+    text += f"made at {tag.made}" if tag.made else "made outside the simulation, or in a worker"
     if tag.moved and tag.moved.is_users and tag.moved != tag.made:
         text += f", moved at {tag.moved}"
     return text

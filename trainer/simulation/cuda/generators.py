@@ -13,7 +13,7 @@ from torch import Tensor
 from trainer.errors import PlacementError
 from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU, device_name
-from trainer.simulation.core.messages import explain
+from trainer.simulation.core.messages import HostOnlyError, explain
 from trainer.simulation.core.state import as_device, device_index
 from trainer.simulation.dispatch import rules
 
@@ -78,8 +78,7 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
         return torch.tensor(state, dtype=torch.uint8, device="cpu")
 
     def set_state(self, state: Tensor) -> Self:
-        if not state.is_cpu or state.dtype != torch.uint8:
-            raise TypeError("RNG state must be a torch.ByteTensor")
+        _require_state(state)
         if state.numel() != _STATE.size:
             raise RuntimeError("RNG state is wrong size")
         self._seed, self._offset = _STATE.unpack(bytes(state.tolist()))
@@ -108,6 +107,17 @@ class Generator(_HostGenerator, metaclass=_AnyGenerator):
         with _lock:
             self._offset += 4  # CUDA accepts only multiples of four.
             return _HostGenerator().manual_seed(hash((self._seed, self._offset)))
+
+
+def set_host_state(new_state: Tensor) -> None:
+    _require_state(new_state)
+    torch.default_generator.set_state(new_state)
+
+
+def _require_state(state: Any) -> None:
+    if not (isinstance(state, Tensor) and state.is_cpu and state.dtype == torch.uint8):
+        repair = "Pass state.cpu(). Loading with map_location moves a saved state too."
+        raise HostOnlyError(explain("RNG state must be a torch.ByteTensor", repair))
 
 
 def draw(func: Any, args: Any, kwargs: Any, index: int) -> Any:

@@ -6,6 +6,8 @@ from typing import Any, Self
 
 import torch
 
+from trainer.errors import PlacementError
+from trainer.simulation.core.messages import explain
 from trainer.simulation.core.order import Clock, finish
 from trainer.simulation.core.state import as_device, gpu_index, world
 
@@ -113,6 +115,10 @@ class Event:
             raise ValueError("Both events must be created with argument 'enable_timing=True'.")
         if self._time is None or end_event._time is None:
             raise ValueError("Both events must be recorded before calculating elapsed time.")
+        clocks = [*self._clock.items(), *end_event._clock.items()]
+        if any(tick > queue.finished for queue, tick in clocks):
+            problem = "Both events must be completed before calculating elapsed time."
+            raise PlacementError(explain(problem, "First call end_event.synchronize()."))
         return (end_event._time - self._time) * 1000
 
 

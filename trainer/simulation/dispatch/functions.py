@@ -17,6 +17,7 @@ from trainer.simulation.dispatch.methods import OVERRIDES
 from trainer.simulation.dispatch.transfers import move, pin, travelling
 from trainer.simulation.kernels import attention, libraries
 
+__tracebackhide__ = True  # pytest then ends a traceback at the user's line.
 Function = Callable[..., Any]
 
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor}

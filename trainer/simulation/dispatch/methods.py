@@ -98,6 +98,15 @@ def set_(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     return _set(tensor, *args, **kwargs)
 
 
+def pickling(reduce: Callable[[Tensor, int], Any]) -> Callable[[Tensor, int], Any]:
+    def wrapper(tensor: Tensor, protocol: int) -> Any:
+        if tag_of(tensor).pinned:
+            races.use_on_host("saving", tensor)
+        return reduce(tensor, protocol)
+
+    return wrapper
+
+
 def _set_grad(tensor: Tensor, gradient: Tensor | None) -> None:
     if isinstance(gradient, Tensor) and index_of(gradient) != index_of(tensor):
         raise misplaced(

@@ -10,6 +10,7 @@ from trainer.output import size_text
 from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU
 from trainer.simulation.core.messages import not_simulated
+from trainer.simulation.core.origins import is_inside
 from trainer.simulation.core.state import current_queue, device_index, placing, wait_for_gpu, world
 from trainer.simulation.core.tags import (
     first_gpu,
@@ -26,6 +27,7 @@ from trainer.simulation.dispatch.transfers import record_copy, record_upload
 from trainer.simulation.distributed import collectives
 from trainer.simulation.kernels import determinism, support
 
+__tracebackhide__ = True  # pytest then ends a traceback at the user's line.
 Arguments = dict[str, Any]
 Place = tuple[int, bool]  # A device, and whether it is only a guess.
 
@@ -37,6 +39,9 @@ class Operators(internals.PlainDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if internals.is_faking():
+            if "device" in kwargs and is_inside("torch.distributed.tensor"):
+                # DTensor wants only shapes, and C++ would select a real GPU for a fake tensor.
+                kwargs = {**kwargs, "device": torch.device("cpu")}
             return func(*args, **kwargs)
         if types and any(map(internals.is_wrapper, types)):
             return NotImplemented  # A wrapper subclass goes first; its inner tensors come back.

@@ -1,6 +1,7 @@
 """CUDA's rules for which devices may meet in one operator, and for when the host must wait."""
 
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from trainer.simulation import internals
 from trainer.simulation.core.ledger import CPU, device_name
 from trainer.simulation.core.messages import explain
 from trainer.simulation.core.origins import is_inside
+from trainer.simulation.core.state import world
 from trainer.simulation.core.tags import Tag, describe, index_of
 
 _INDEXING = {"index", "_unsafe_index", "index_put", "index_put_", "_index_put_impl_"}
@@ -119,6 +121,9 @@ def _repair_for_mixing(indices: list[int]) -> str:
             "The optimizer's state is not where its parameters are. Move the model first,\n"
             "and only then make the optimizer or load its state."
         )
+    own_gpu = int(os.environ.get("LOCAL_RANK", 0))
+    if own_gpu and {0, own_gpu} <= set(indices) and world.thread.current == 0:
+        return f'This rank takes "cuda" for GPU 0. First call torch.cuda.set_device({own_gpu}).'
     advice = "Pass device=x.device to" if CPU in indices else "Use x.device, not a fixed GPU, for"
     repair = (
         f"{advice} a new tensor. Keep a lasting one in a buffer (register_buffer),\n"
