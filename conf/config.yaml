@@ -14,6 +14,8 @@ defaults:
 mode: train
 device_ids: null
 strategy: dp
+shard: null
+shard_blocks: null
 processes: null
 simulate: false
 seed: 0

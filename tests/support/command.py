@@ -14,11 +14,13 @@ from pathlib import Path
 import torch
 from hydra._internal.hydra import Hydra
 
+from trainer import Placement, load_checkpoint
 from trainer.cli import main
 from trainer.experiment.modes import training
 
 ROOT = Path(__file__).resolve().parents[2]
 SMALL = ("data.rows=300", "data.features=50", "data.batch_size=64", "trainer.max_epochs=2")
+ON_HOST = Placement(default="cpu")
 
 
 @dataclass
@@ -41,6 +43,10 @@ class Result:
 
     def weights(self, name="last.pt"):
         return torch.load(self.folder / "checkpoints" / name, weights_only=True)["model"]
+
+    def joined_weights(self, name="last.pt"):
+        """Of a checkpoint that may be sharded."""
+        return load_checkpoint(self.folder / "checkpoints" / name, ON_HOST)["model"]
 
 
 class Command:

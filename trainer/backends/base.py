@@ -45,6 +45,14 @@ class Rows(NamedTuple):
 RowGradient = Product | Rows
 
 
+class Dealt(NamedTuple):
+    """A matrix for each rank, one after the other, with its columns numbered as in its share."""
+
+    lengths: Tensor  # (ranks, rows)
+    columns: Tensor
+    values: Tensor
+
+
 @dataclass(frozen=True)
 class Rule(abc.ABC):
     """One optimizer step's arithmetic, with any bias correction already folded in."""
@@ -148,6 +156,15 @@ class Backend(abc.ABC):
         if gradient.is_distinct or (not self.pads and (rows[1:] > rows[:-1]).all()):
             return gradient._replace(is_distinct=True)
         return self.sum_repeats(gradient, height)
+
+    def deal(self, matrix: Csr, ranks: int) -> Dealt:
+        """Sort the entries by the rank that owns their column, which is `column % ranks`."""
+        owners, rows = matrix.columns % ranks, len(matrix.offsets) - 1
+        order = owners.argsort(stable=True)
+        cells = owners.long() * rows + matrix.row_numbers()
+        lengths = cells.new_zeros(ranks * rows).index_add_(0, cells, torch.ones_like(cells))
+        columns = matrix.columns[order] // ranks
+        return Dealt(lengths.view(ranks, rows).int(), columns.int(), matrix.values[order])
 
     def update_dense(
         self, rule: Rule, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]]

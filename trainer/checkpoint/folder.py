@@ -4,14 +4,15 @@ import functools
 import itertools
 import logging
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from trainer.checkpoint import checksum, sealed
-from trainer.checkpoint.storage import read_on_host
+from trainer.checkpoint import checksum, sealed, share_sets
+from trainer.checkpoint.shares import ShareSet
+from trainer.checkpoint.storage import pack, read_on_host
 from trainer.errors import CheckpointError
 from trainer.output import writing
 from trainer.placement import map_tensors
@@ -110,6 +111,23 @@ class Checkpoints:
             self._require_in_place()  # It may have gone in mid-write.
             raise
         self._has_saved = True
+        share_sets.remove_unused(self.folder)
+
+    def new_share_sets(self, ranks: int, is_best: bool) -> list[ShareSet]:
+        """One for `last.pt`, and one for `best.pt`, so that damage to one spares the other."""
+        self._require_in_place()
+        first = share_sets.create(self.folder, ranks)
+        return [first, share_sets.create(self.folder, ranks, first.save)] if is_best else [first]
+
+    def save_sharded(self, content: Mapping[str, Any], sets: Sequence[ShareSet]) -> None:
+        """Once every rank has written its files into the `new_share_sets`."""
+        for best in sets[1:]:
+            self.save_best(pack(share_sets.naming(content, best)))
+        self.save(pack(share_sets.naming(content, sets[0])))
+
+    def pack_copy(self, content: Mapping[str, Any]) -> Content:
+        """As `pack`, for content that was read from a checkpoint and is to be saved here."""
+        return pack(share_sets.with_own_copy(content, self.folder))
 
     def _require_in_place(self) -> None:
         for folder in (self.run, self.folder):
@@ -135,6 +153,8 @@ class Checkpoints:
             other.folder.mkdir(parents=True)
             for record in filter(Path.exists, (self.run / each for each in _RECORDS)):
                 shutil.copy2(record, other.run)
+            for file in filter(Path.exists, {self.best, *files}):
+                share_sets.copy_set_of(file, other.folder)
             if self.best.exists() and self.best not in files:
                 shutil.copy2(self.best, other.best)
             for file in files:

@@ -44,7 +44,7 @@ def _replacing(path: Path, before_replace: Hook) -> Iterator[Path]:
         if before_replace:
             before_replace()
         partial.replace(path)
-        _sync_folder(path.parent)
+        sync_folder(path.parent)
     except OSError as error:
         raise CheckpointError(
             f"cannot write {path}: {error.strerror}. Earlier checkpoints are untouched; "
@@ -63,7 +63,7 @@ def _save(content: Any, file: BinaryIO) -> None:
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     if os.name == "posix":  # Elsewhere a folder cannot be opened.
         descriptor = os.open(folder, os.O_RDONLY)
         try:

@@ -12,13 +12,15 @@ import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint import sealed
+from trainer.checkpoint.shares import MARK, SavedTensor, ShareSet
 from trainer.errors import CheckpointError, PlacementError
 from trainer.placement import Placement
 from trainer.placement.devices import CPU, describe_gpus, exists
 from trainer.placement.memory import prefer_huge_pages
+from trainer.shares import Share
 
 RESERVED = "__trainer__"
-VERSION = 1
+VERSION = 2  # Only a sharded checkpoint has it. Any other keeps to format 1.
 _PLAIN = (type(None), bool, int, float, complex, str, torch.device, torch.dtype, torch.Size)
 
 
@@ -26,13 +28,13 @@ saves_in_flight: set[Future[None]] = set()  # Reading waits for them, or it woul
 os.register_at_fork(after_in_child=saves_in_flight.clear)
 
 
-def _walk(function: Callable[[Tensor, str], Any], node: Any, where: str = "") -> Any:
+def _walk(function: Callable[[Any, str], Any], node: Any, where: str = "") -> Any:
     """Map the tensors, in a fixed order, refusing whatever a safe `torch.load` would refuse.
 
     `trainer.tree` takes any container and keeps its type. This takes only those of the format.
     All that can change is rebuilt, so that the result stays as it is while training goes on.
     """
-    if type(node) in (Tensor, nn.Parameter):
+    if type(node) in (Tensor, nn.Parameter, Share, SavedTensor):
         return function(node, where)
     if type(node) in (bytes, bytearray):
         # A safe load refuses the way that empty bytes are pickled.
@@ -123,7 +125,12 @@ def pack(content: Mapping[str, Any], independent: bool = False) -> dict[str, Any
     memories: dict[int, dict[torch.dtype, Tensor]] = {}
     done: dict[Tensor, Tensor] = {}
 
-    def to_host(tensor: Tensor, where: str) -> Tensor:
+    header: dict[str, Any] = {"version": 1, "devices": records, "checksum": "sha256"}
+
+    def to_host(tensor: Tensor | SavedTensor, where: str) -> Any:
+        if isinstance(tensor, SavedTensor):
+            header.update(version=2, shares=tensor.shares.name, ranks=tensor.shares.ranks)
+            return tensor.as_mark()
         number = memory = None
         if is_plain_dense(tensor):
             storage = tensor.untyped_storage()
@@ -141,8 +148,17 @@ def pack(content: Mapping[str, Any], independent: bool = False) -> dict[str, Any
         return done[tensor]
 
     packed = _walk(to_host, content if isinstance(content, dict) else dict(content))
-    packed[RESERVED] = {"version": VERSION, "devices": records, "checksum": "sha256"}
+    packed[RESERVED] = header
     return packed
+
+
+def map_divided(function: Callable[[Any, str], Any], content: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy with `function(node, path)` in place of each `Share` and `SavedTensor`."""
+
+    def visit(node: Any, where: str) -> Any:
+        return node if isinstance(node, Tensor) else function(node, where)
+
+    return _walk(visit, dict(content))
 
 
 def save_checkpoint(content: Mapping[str, Any], path: str | os.PathLike[str]) -> None:
@@ -151,7 +167,10 @@ def save_checkpoint(content: Mapping[str, Any], path: str | os.PathLike[str]) ->
 
 
 def read_on_host(path: Path, mapped: bool = False) -> tuple[dict[str, Any], list[dict[str, Any]]]:
-    """The content with every tensor on the CPU, and the record of where each one was."""
+    """The content with every tensor on the CPU, and the record of where each one was.
+
+    A tensor that was saved in shares is a `SavedTensor`. Their files have all been checked.
+    """
     content = sealed.read(path, mapped)
     header = content.pop(RESERVED)
     if header["version"] > VERSION:
@@ -159,7 +178,20 @@ def read_on_host(path: Path, mapped: bool = False) -> tuple[dict[str, Any], list
             f"{path} has format {header['version']}, and this release reads up to {VERSION}; "
             "upgrade placed-trainer"
         )
+    if "shares" in header:
+        shares = ShareSet(path.resolve().parent, header["shares"], header["ranks"])
+        for rank in range(shares.ranks):
+            shares.open(rank)
+        _read_marks(content, shares)
     return content, header["devices"]
+
+
+def _read_marks(node: dict[Any, Any], shares: ShareSet) -> None:
+    for key, value in node.items():
+        if isinstance(value, dict) and MARK in value:
+            node[key] = SavedTensor.from_mark(value, shares)
+        elif isinstance(value, dict):
+            _read_marks(value, shares)
 
 
 def load_checkpoint(
@@ -182,7 +214,9 @@ def load_checkpoint(
     memories: dict[int, Tensor] = {}
     done: dict[Tensor, Tensor] = {}
 
-    def to_target(tensor: Tensor, where: str) -> Tensor:
+    def to_target(tensor: Tensor | SavedTensor, where: str) -> Tensor:
+        if isinstance(tensor, SavedTensor):  # It was on no one device.
+            return tensor.read().to(placement(CPU))
         record = next(remaining)
         device, number = (
             tensor.device if tensor.is_meta else targets[record["device"]],

@@ -19,6 +19,7 @@ _NOT_SETTINGS = ("resume", "allow")
 # These leave the weights as they are, within rounding. The data itself has its fingerprint.
 _FREE = (
     *("device_ids", "strategy", "processes", "simulate", "data_dir", "top_labels"),
+    *("shard", "shard_blocks"),
     *("data.train", "data.val", "data.test", "data.resident", "data.num_workers"),
     *("trainer.checkpoint_every", "trainer.compile", "trainer.backend", "logger", "callbacks"),
     *("trainer.collective_timeout", "trainer.shutdown_timeout"),

@@ -16,6 +16,7 @@ from trainer.loop import Trainer
 from trainer.parallel.membership import in_job, local_rank
 from trainer.placement import tensors_in
 from trainer.reporting.tables import show_table, size
+from trainer.shares import local
 
 MOST_SIMULATED = 64
 
@@ -93,7 +94,7 @@ def placement_report(
         {
             "device": str(device),
             "rank": trainer.strategy.rank,
-            "parameter_bytes": _bytes_on(device, module.parameters()),
+            "parameter_bytes": _bytes_on(device, map(local, module.parameters())),
             "buffer_bytes": _bytes_on(device, module.buffers()),
             "optimizer_bytes": _bytes_on(device, state),
             "data_bytes": sum(sizes.get(device, 0) for sizes in resident),

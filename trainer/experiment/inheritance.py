@@ -43,6 +43,10 @@ def for_resume(composed: Plain, saved: Plain, given: Given) -> Plain:
     saved = dict(saved)
     if given.has("device_ids") or given.has("strategy"):
         saved.pop("processes", None)
+    if given.has("strategy") and composed["strategy"] != "ddp":
+        saved["shard"] = None
+    if (composed.get("shard") if given.has("shard") else saved.get("shard")) != "all":
+        saved.pop("shard_blocks", None)
     if given.has("processes") and composed.get("processes"):
         saved.pop("device_ids", None)
     return _merge(composed, saved | {"resume": composed["resume"]}, given)

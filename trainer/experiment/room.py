@@ -19,17 +19,23 @@ _HIDDEN_WIDTHS = (256, 64, 16)
 
 
 def require_room(
-    node: Component, sizes: dict[str, int], optimizer: Any, device: torch.device
+    node: Component,
+    sizes: dict[str, int],
+    optimizer: Any,
+    device: torch.device,
+    ranks: int | None = None,
 ) -> None:
+    """`ranks` is the number that share the model, if it is sharded."""
     copies, width = _copies(optimizer), sizes.get("in_features", 0)
     free = {where: free_bytes(where) for where in (CPU, device)}
 
     def lacking(model: Component, share: float = 1.0, **changed: int) -> str | None:
-        weights = _weigh(model, sizes | changed)
+        weights = _weigh(model, sizes | changed) // (ranks or 1)
         needs = {CPU: weights} | {device: weights * copies}  # It is built on the host.
         for where, needed in needs.items():
             if needed > share * free[where]:
-                return f"needs {size(needed)} to train, but {where} has {size(free[where])} free"
+                purpose = "to train" if ranks is None else f"on each of {ranks} ranks"
+                return f"needs {size(needed)} {purpose}, but {where} has {size(free[where])} free"
         return None
 
     if (problem := lacking(node)) is None:
@@ -44,7 +50,12 @@ def require_room(
             repairs.append(f"use a narrow layer, with model=mlp 'model.hidden=[{hidden}]'")
             break
     outputs = f" and {sizes['out_features']:,} outputs" if sizes.get("out_features", 1) > 1 else ""
-    advice = ", or ".join(repairs) or "choose a smaller model, or a device with more memory"
+    repairs = repairs or ["choose a smaller model"]
+    if ranks is None:
+        repairs.append("divide it among several devices, with strategy=ddp shard=tables")
+    else:
+        repairs.append("use more ranks")
+    advice = ", or ".join(repairs)
     raise ConfigError(f"the model for {width:,} features{outputs} {problem}. To fit, {advice}.")
 
 

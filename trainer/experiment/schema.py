@@ -63,6 +63,8 @@ class Config:
     mode: Literal["train", "evaluate", "predict", "inspect"] = "train"
     device_ids: Any = None
     strategy: str = "dp"
+    shard: str | None = None
+    shard_blocks: list[Any] | None = None
     processes: int | None = None
     simulate: bool = False
     seed: int = 0
@@ -74,10 +76,12 @@ class Config:
 
     def __post_init__(self) -> None:
         # Imported late, so that keys can be looked up here without torch.
+        from trainer.parallel.blocks import check_blocks
         from trainer.parallel.strategies import strategy_named
         from trainer.placement.devices import check_device_ids
 
-        strategy_named(self.strategy)
+        strategy_named(self.strategy, self.shard)
+        check_blocks(self.shard_blocks, self.shard)
         if self.device_ids is not None:
             check_device_ids(self.device_ids)
         if not 0 <= self.seed < 2**32:

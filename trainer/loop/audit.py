@@ -15,7 +15,7 @@ _ROUNDING = 1e-4  # Unlike GPUs need not agree to the bit.
 class Audit:
     def __init__(self, strategy: Strategy, optimization: Optimization) -> None:
         self.strategy, self.optimization = strategy, optimization
-        self._parameters = strategy.module.parameters_by_name()
+        self._parameters = strategy.parameters_by_name()
         self._notices = Notices()
 
     def check(self) -> None:
@@ -25,7 +25,7 @@ class Audit:
 
     def _warn_of_newcomers(self) -> None:
         known = {*self._parameters.values(), *self.optimization.parameters}
-        for name, parameter in self.strategy.module.parameters_by_name().items():
+        for name, parameter in self.strategy.parameters_by_name().items():
             if parameter.requires_grad and parameter not in known:
                 self._notices.warn(
                     f"{name} was put into the model after fit began, so it does not train. Add it "
@@ -34,7 +34,11 @@ class Audit:
                 )
 
     def _warn_if_ranks_differ(self) -> None:
-        own = {name: _norm(parameter) for name, parameter in self._parameters.items()}
+        own = {
+            name: _norm(parameter)
+            for name, parameter in self._parameters.items()
+            if parameter not in self.strategy.splits
+        }
         first, *others = self.strategy.all_gather_object(own)
         for rank, norms in enumerate(others, start=1):
             for name, norm in norms.items():

@@ -13,6 +13,8 @@ from trainer.events import Callback
 from trainer.loop.callbacks import HOOKS
 from trainer.loop.settings import Settings
 from trainer.parallel.module import RESERVED_NAMES
+from trainer.shares import is_distributed
+from trainer.tables.sharded import SHARE
 from trainer.tasks import Task
 
 log = logging.getLogger("trainer")
@@ -37,6 +39,12 @@ def check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> 
         raise ConfigError(f"the model is a {type(model).__name__}; give an nn.Module")
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise ConfigError("the model is wrapped already; give model.module, and set device_ids")
+    for name, parameter in model.named_parameters():
+        if name.rpartition(".")[2] == SHARE or is_distributed(parameter):
+            raise ConfigError(
+                f"the model is sharded already ({name}); go on with the Trainer that sharded it, "
+                "or build it anew and resume"
+            )
     if not isinstance(task, Task):
         raise ConfigError(f"the task is {task!r}; give an instance of a trainer.Task subclass")
     if not callable(optimizer):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from trainer.errors import DataError, TrainingError
+from trainer.shares import local
 
 _REPAIR = "Lower optimizer.lr, set trainer.clip_norm, or scale the data. Checkpoints are untouched."
 
@@ -23,8 +24,8 @@ def explaining_errors(devices: Sequence[torch.device]) -> Iterator[None]:
         device = f"cuda:{named[1]}" if named else devices[0]
         raise TrainingError(
             f"{device} is out of memory. Lower data.batch_size and raise trainer.accumulate, set "
-            "data.resident=false or trainer.precision=bf16, shrink the model, or name a freer GPU "
-            "in device_ids."
+            "data.resident=false or trainer.precision=bf16, shrink the model or divide it with "
+            "strategy=ddp shard=all, or name a freer GPU in device_ids."
         ) from error
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "DefaultCPUAllocator" not in str(error):
@@ -49,7 +50,8 @@ def require_finite_loss(loss_sum: float, step: int, kind: str = "training") -> N
 
 
 def require_finite_weights(module: nn.Module, step: int) -> None:
-    for name, weight in module.named_parameters():
+    for name, parameter in module.named_parameters():
+        weight = local(parameter)
         if weight.layout != torch.strided or not weight.numel():
             continue
         values = torch.view_as_real(weight.detach()) if weight.is_complex() else weight.detach()

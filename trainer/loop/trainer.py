@@ -32,8 +32,9 @@ from trainer.loop.step.groups import Groups
 from trainer.loop.step.schedule import Schedule
 from trainer.optim import Adagrad
 from trainer.parallel import lazy_modules
+from trainer.parallel.blocks import check_blocks
 from trainer.parallel.module import ModelWithTask
-from trainer.parallel.strategies import strategy_named
+from trainer.parallel.strategies import Options, strategy_named
 from trainer.placement import device_guard, device_of, randomness, require_on
 from trainer.placement.devices import CPU
 from trainer.tasks import Task
@@ -48,7 +49,8 @@ class Trainer:
     `optimizer` and `scheduler` are factories, called with the placed parameters and with the
     optimizer. A scheduler steps with the optimizer, and gets `total_steps` if it names that.
     `param_groups` are like `[{"match": "*.bias", "lr": 0.01}]`. With a `folder`, checkpoints are
-    saved there, each with `extra` in it. Other keywords are the fields of `Settings`.
+    saved there, each with `extra` in it. `shard` is "tables" or "all", with `strategy="ddp"`.
+    Other keywords are the fields of `Settings`.
     """
 
     def __init__(
@@ -64,6 +66,8 @@ class Trainer:
         folder: PathLike | None = None,
         extra: Mapping[str, Any] | None = None,
         strategy: str = "dp",
+        shard: str | None = None,
+        shard_blocks: Sequence[str] | None = None,
         **settings: Any,
     ) -> None:
         checks.check_setting_names(settings)
@@ -76,7 +80,9 @@ class Trainer:
         self.optimizer: torch.optim.Optimizer | None = None  # Made by `fit`.
         self.progress = Progress()
 
-        kind = strategy_named(strategy)
+        kind = strategy_named(strategy, shard)
+        check_blocks(shard_blocks, shard)
+        options = Options(self.settings.collective_timeout, shard_blocks)
         self.devices = kind.choose_devices(device_ids)
         if not task.splittable and (len(self.devices) > 1 or kind.is_distributed):
             raise PlacementError(
@@ -87,7 +93,7 @@ class Trainer:
         module = ModelWithTask(model, task, _AUTOCAST[self.settings.precision], home.type)
         with explaining_errors(self.devices), device_guard(home):
             self._backend = backend_named(self.settings.backend, self.devices)
-            self.strategy = kind(module, self.devices, self.settings.collective_timeout)
+            self.strategy = kind(module, self.devices, options)
             if self.settings.compile:
                 self.strategy.compile()
 
@@ -197,8 +203,8 @@ class Trainer:
     def _make_optimization(self, train: Feed) -> Optimization:
         total_steps = self.settings.total_steps(train.length())
         make_schedule = functools.partial(Schedule, self._make_scheduler, total_steps=total_steps)
-        parameters = self.strategy.module.parameters_by_name()
-        return Optimization(parameters, self._make_optimizer, make_schedule, self._groups)
+        parameters, splits = self.strategy.parameters_by_name(), self.strategy.splits
+        return Optimization(parameters, self._make_optimizer, make_schedule, self._groups, splits)
 
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:

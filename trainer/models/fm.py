@@ -1,5 +1,7 @@
 """A factorization machine (Rendle, 2010)."""
 
+import functools
+
 import torch
 from torch import Tensor, nn
 
@@ -8,7 +10,7 @@ from trainer.layouts import Csr
 from trainer.models.mlp import Linear
 from trainer.placement import DeviceMixin
 from trainer.sparse import SparseLinear
-from trainer.tables import product
+from trainer.tables import Table, product
 from trainer.uncompiled import uncompiled
 
 
@@ -29,8 +31,10 @@ class FactorizationMachine(DeviceMixin):
         self.normalise = normalise
         self.linear = Linear(in_features, out_features)
         self.vectors = SparseLinear(in_features, out_features * factors, bias=False)
+        self.vectors.redraw = _draw_vectors
+        self.vectors.poolings = {"sums": functools.partial(_pool, outputs=out_features)}
         if not self.vectors.weight.is_meta:  # There, normal_ would import torch's compiler.
-            nn.init.normal_(self.vectors.weight, std=0.01)
+            _draw_vectors(self.vectors)
 
     def forward(self, x: Tensor) -> Tensor:
         linear = self.linear(x)
@@ -48,9 +52,24 @@ class FactorizationMachine(DeviceMixin):
         if x.layout == torch.strided:
             table = self.vectors.weight
             return x @ table, x.square() @ _squared_norms(table, outputs)
-        used, rows = self.vectors.gather(x, may_pad=True)
-        squared = used._replace(values=used.values.square())
-        return product(used, rows), product(squared, _squared_norms(rows, outputs))
+        if self.vectors.sharded_table is not None:
+            both = self.vectors.sharded_table.pool("sums", Csr.of(x))
+            return both[:, :-outputs], both[:, -outputs:]
+        return _sums_of(*self.vectors.gather(x, may_pad=True), outputs)
+
+
+def _draw_vectors(layer: SparseLinear) -> None:
+    nn.init.normal_(layer.weight, std=0.01)
+
+
+def _sums_of(used: Csr, rows: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
+    squared = used._replace(values=used.values.square())
+    return product(used, rows), product(squared, _squared_norms(rows, outputs))
+
+
+def _pool(table: Table, matrix: Csr, outputs: int) -> Tensor:
+    """Both sums side by side, so that the owner of a share computes them and no row travels."""
+    return torch.cat(_sums_of(*table.gather(matrix, may_pad=True), outputs), dim=1)
 
 
 def _squared_norms(vectors: Tensor, outputs: int) -> Tensor:

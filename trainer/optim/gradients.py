@@ -24,19 +24,29 @@ def scale_grads_(parameters: Iterable[Tensor], factor: Tensor | float) -> None:
         grad.mul_(factor)
 
 
-@torch.no_grad()
 def clip_grad_norm_(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     """As `torch.nn.utils.clip_grad_norm_`, but sparse gradients are taken and stay sparse."""
-    parameters, stored = list(parameters), []
+    parameters = list(parameters)
+    norm = grad_norm(parameters)
+    clip_with_norm_(parameters, max_norm, norm)
+    return norm
+
+
+@torch.no_grad()
+def grad_norm(parameters: Iterable[Tensor]) -> Tensor:
+    stored = []
     for parameter in parameters:
         if (grad := parameter.grad) is not None and grad.is_sparse:
             parameter.grad = sum_repeats(grad)  # Repeated rows would spoil the norm.
             stored.append(parameter.grad._values())
         elif grad is not None:
             stored.append(grad)
-    norm = torch.nn.utils.get_total_norm(stored)
+    return torch.nn.utils.get_total_norm(stored)
+
+
+@torch.no_grad()
+def clip_with_norm_(parameters: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
     scale_grads_(parameters, (max_norm / (norm + 1e-6)).clamp(max=1.0))
-    return norm
 
 
 class LayoutAdapter:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainer.batches import Joiner
 from trainer.errors import ConfigError
+from trainer.tables.sharded import SHARE
 from trainer.tasks import StepOutput, Task
 
 RESERVED_NAMES = ("loss", "rows")  # Of what the loop itself reports.
@@ -28,7 +29,8 @@ class ModelWithTask(nn.Module):
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
         """As users name them: the model's bare, and the task's under `task.`."""
-        return dict(self.model.named_parameters()) | dict(self.task.named_parameters(prefix="task"))
+        named = [*self.model.named_parameters(), *self.task.named_parameters(prefix="task")]
+        return {_whole_name(name): parameter for name, parameter in named}
 
     def forward(self, batch: Any, predict: bool = False) -> Any:
         model: Any = self.model if self.compiled is None else self.compiled
@@ -45,6 +47,10 @@ class ModelWithTask(nn.Module):
         if self.autocast_dtype is None:
             return contextlib.nullcontext()
         return torch.autocast(self.device_type, self.autocast_dtype)
+
+
+def _whole_name(name: str) -> str:
+    return name.removesuffix(SHARE) + "weight" if name.rpartition(".")[2] == SHARE else name
 
 
 def _check_output(output: Any, task: Task) -> None:

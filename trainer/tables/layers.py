@@ -2,7 +2,8 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
@@ -21,14 +22,21 @@ class TableLayer(nn.Module):
     # In a replica that fetches only the rows it needs: the original's weight.
     remote_weight: Callable[[], Tensor] | None = None
     _remote_table: RemoteTable | None = None
+    # Under `shard=`. Then `weight` cannot be read.
+    sharded_table: Any = None
+    poolings: Mapping[str, Callable[[Table, Csr], Tensor]] = MappingProxyType({})  # For its `pool`.
+    redraw: Callable[[Any], Any] | None = None  # What the model does after `reset_parameters`.
 
     def gather(self, x: Tensor, may_pad: bool = False) -> tuple[Csr, Tensor]:
         """`x` narrowed to the columns that it uses, and their rows of `weight`. See `Table`."""
-        return (self._remote_table or Table(self.weight)).gather(Csr.of(x), may_pad)
+        table = self.sharded_table or self._remote_table or Table(self.weight)
+        return table.gather(Csr.of(x), may_pad)
 
     @uncompiled  # The compiler cannot trace sparse tensors.
     def _multiply(self, x: Tensor) -> Tensor:
         """`x @ weight`, for a sparse `x`."""
+        if self.sharded_table is not None:
+            return self.sharded_table.multiply(Csr.of(x))
         if self._remote_table is not None:
             return product(*self.gather(x, may_pad=True))
         weight = self.weight

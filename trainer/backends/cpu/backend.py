@@ -11,7 +11,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.backends.base import Backend, Loss, Plan, Product, RowGradient, Rows, Rule, StoredRows
+from trainer.backends.base import (
+    Backend,
+    Dealt,
+    Loss,
+    Plan,
+    Product,
+    RowGradient,
+    Rows,
+    Rule,
+    StoredRows,
+)
 from trainer.backends.cpu.threads import launch
 from trainer.errors import DataError
 from trainer.layouts import Csr
@@ -53,6 +63,9 @@ class NumbaBackend(Backend):
         distinct, positions = _kernels().rank_columns(_int32(matrix.columns), matrix.width)
         narrow = matrix.with_columns(torch.from_numpy(positions), len(distinct))
         return torch.from_numpy(distinct), narrow
+
+    def deal(self, matrix: Csr, ranks: int) -> Dealt:
+        return Dealt(*map(torch.from_numpy, _kernels().deal(*_arrays(matrix), ranks)))
 
     def multiply_out(self, gradient: Product) -> Rows:
         rows, transposed, upstream = _transpose(gradient)

@@ -175,3 +175,22 @@ def sum_columns(offsets: Array, ranks: Array, values: Array, count: int, factors
         for k in range(_u64(offsets[row]), _u64(offsets[row + 1])):
             sums[_u64(ranks[k])] += factor * values[k]
     return sums
+
+
+@kernel
+def deal(offsets: Array, columns: Array, values: Array, ranks: int) -> tuple[Array, Array, Array]:
+    """The fields of `Dealt`."""
+    rows, divisor = len(offsets) - 1, np.uint32(ranks)
+    lengths, starts = np.zeros((ranks, rows), np.int32), np.zeros(ranks, np.int64)
+    for row in range(rows):
+        for k in range(_u64(offsets[row]), _u64(offsets[row + 1])):
+            lengths[np.uint32(columns[k]) % divisor, row] += 1
+    for owner in range(1, ranks):
+        starts[owner] = starts[owner - 1] + lengths[owner - 1].sum()
+    new_columns, new_values = np.empty(len(columns), np.int32), np.empty(len(columns), np.float32)
+    for k in range(len(columns)):
+        column = np.uint32(columns[k])
+        at = _u64(starts[column % divisor])
+        starts[column % divisor] += 1
+        new_columns[at], new_values[at] = column // divisor, values[k]
+    return lengths, new_columns, new_values

@@ -3,12 +3,16 @@
 import logging
 from typing import Any
 
+from trainer.experiment import components
 from trainer.experiment.data import Datasets, summary
+from trainer.experiment.models import build_model
 from trainer.experiment.modes.job import Job
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.predictions import prediction_rows
 from trainer.experiment.trained import restore
 from trainer.loop import Trainer
+from trainer.loop.state import Snapshot
+from trainer.loop.state.parts import weights_of
 from trainer.reporting.tables import write_csv
 from trainer.tasks import Task
 
@@ -45,9 +49,15 @@ def predict(job: Job) -> Outcome:
 
 
 def _restore(job: Job) -> tuple[Trainer, Datasets]:
-    data = Datasets(job.config)
-    model, task = restore(job.config, job.read_checkpoint("reader"), data.reader)
-    return job.make_trainer(model, task), data
+    config, content = job.config, job.read_checkpoint("reader")
+    data = Datasets(config)
+    if not config.shard:
+        return job.make_trainer(*restore(config, content, data.reader)), data
+    data.reader.load_state_dict(content["reader"])
+    model = build_model(config.model, content["sizes"], config.shard)
+    trainer = job.make_trainer(model, components.build(config.task, "task"))
+    Snapshot(**weights_of(model, trainer.task)).restore(content)
+    return trainer, data
 
 
 def _read_test(data: Datasets, labelled: bool) -> Any:

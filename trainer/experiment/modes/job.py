@@ -56,9 +56,8 @@ class Job:
             log.warning("torch.compile is not rehearsed; going on uncompiled.")
             settings["compile"] = False
         device_ids = [] if self.devices == [CPU] else config.device_ids
-        return Trainer(
-            model, task, device_ids=device_ids, strategy=config.strategy, **options, **settings
-        )
+        options |= {key: getattr(config, key) for key in ("strategy", "shard", "shard_blocks")}
+        return Trainer(model, task, device_ids=device_ids, **options, **settings)
 
     def read_checkpoint(self, needed: str) -> dict[str, Any]:
         """The content of `checkpoint=`, which must have the `needed` entry."""

@@ -55,6 +55,8 @@ def train(job: Job) -> Outcome:
             "balanced_weights": config.task["class_weights"] if is_balanced else balanced_before,
         },
     )
+    if config.shard:  # Only now does a model that was on `meta` have memory to load into.
+        _warm_start(job, trainer.model, is_resumed)
     loaders = {
         part: data.loader(dataset, is_training=part == "train")
         for part, dataset in datasets.items()
@@ -85,11 +87,17 @@ def _read(data: Datasets, encoding: Mapping[str, Any] | None) -> dict[str, Any]:
 
 def _starting_model(job: Job, sizes: dict[str, int], is_resumed: bool) -> nn.Module:
     config = job.config
-    require_room(config.model, sizes, config.optimizer, job.devices[0])
-    model = build_model(config.model, sizes)
-    if config.checkpoint and not is_resumed:
-        Weights(model).load_state_dict(job.read_checkpoint("model")["model"])
+    ranks = len(job.plan) if config.shard else None
+    require_room(config.model, sizes, config.optimizer, job.devices[0], ranks)
+    model = build_model(config.model, sizes, config.shard)
+    if not config.shard:
+        _warm_start(job, model, is_resumed)
     return model
+
+
+def _warm_start(job: Job, model: nn.Module, is_resumed: bool) -> None:
+    if job.config.checkpoint and not is_resumed:
+        Weights(model).load_state_dict(job.read_checkpoint("model")["model"])
 
 
 def _callbacks(job: Job) -> list[Callback]:

@@ -1,5 +1,6 @@
 """The parts of a snapshot that are not objects of the loop already."""
 
+import copy
 import functools
 from collections.abc import Mapping
 from typing import Any
@@ -8,10 +9,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from trainer.checkpoint.shares import SavedTensor, read_rows
 from trainer.errors import CheckpointError
 from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness
+from trainer.shares import BLOCKS, Share, Split, is_distributed, local
 from trainer.sparse import SparseDataset
+from trainer.tables.sharded import state_with_shares
 
 _DIFFERENCES_SHOWN = 3
 
@@ -23,17 +27,34 @@ class Weights:
         self.module, self.what = module, what
 
     def state_dict(self) -> dict[str, Any]:
-        return self.module.state_dict()
+        """A tensor that is divided among the ranks is a `Share` in it."""
+        state = state_with_shares(self.module)
+        for name, value in state.items():
+            if is_distributed(value):
+                mesh = value.device_mesh
+                split = Split(BLOCKS, len(value), mesh.get_local_rank(), mesh.size())
+                state[name] = Share(local(value), split)
+        return state
 
     def load_state_dict(self, saved: Mapping[str, Any]) -> None:
         self.require_fit(saved)
-        self.module.load_state_dict(saved)
+        shares = {name: each for name, each in self.state_dict().items() if type(each) is Share}
+        rest: Any = copy.copy(saved)  # It keeps the `_metadata`.
+        for name, value in saved.items():
+            if name in shares:
+                read_rows(rest.pop(name), shares[name].values, shares[name].split.rows)
+            elif isinstance(value, SavedTensor):
+                rest[name] = value.read()
+        if shares:
+            self.module.load_state_dict(rest, strict=False)
+        else:
+            self.module.load_state_dict(rest)
 
     def require_fit(self, saved: Mapping[str, Any]) -> None:
         old = {name: _shape(value) for name, value in saved.items()}
         new = {
             name: old.get(name, "lazy") if is_lazy(value) else _shape(value)  # It fits any shape.
-            for name, value in self.module.state_dict().items()
+            for name, value in self.state_dict().items()
         }
         differences = [
             f"{name} was {old.get(name, 'absent')} and is now {new.get(name, 'absent')}"

@@ -39,6 +39,9 @@ class Saver:
 
     def restore_best(self) -> tuple[int, dict[str, float]]:
         """Load the best weights. Returns their step and their validation metrics."""
+        if own := self.store.own_best:
+            self.weights.restore(own)
+            return own["step"], own["metrics"]
         best, strategy = self.store.open_best(), self.store.strategy
         for name, weights in self.weights.parts.items():
             restore_in_place(weights, best.get(name, {}), strategy, self.store.is_on_disk)

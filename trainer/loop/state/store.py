@@ -1,4 +1,4 @@
-"""Where a run's checkpoints are kept. Only rank 0 touches the disk; the others hear from it."""
+"""Where a run's checkpoints are kept. Rank 0 keeps the folder, and the others hear from it."""
 
 import functools
 import logging
@@ -6,8 +6,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from trainer.checkpoint import share_sets
 from trainer.checkpoint.folder import Checkpoints, read_mapped, read_newest, read_summary
-from trainer.checkpoint.storage import pack
 from trainer.checkpoint.writer import Writer
 from trainer.errors import CheckpointError, TrainerError
 from trainer.loop.progress import Progress
@@ -31,6 +31,7 @@ class Store:
         self._writer = Writer()
         self._is_writing = False  # Whether the ranks have yet to hear how a save ended.
         self._best: dict[str, Any] = {}
+        self.own_best: dict[str, Any] | None = None  # With no folder, this rank's shares of them.
         self._is_in_place = False  # Whether what is resumed is this folder's own run.
 
     def read_resumed(self) -> dict[str, Any] | None:
@@ -46,7 +47,13 @@ class Store:
 
     def write(self, content: Mapping[str, Any], is_best: bool, may_overlap: bool) -> None:
         """If it `may_overlap` with training, the save is complete only after `wait`."""
-        self._is_writing = self._from_rank_0(lambda: self._write(content, is_best, may_overlap))
+        if not self.strategy.splits:
+            self._is_writing = self._from_rank_0(lambda: self._write(content, is_best, may_overlap))
+        elif self.is_on_disk:
+            self._write_sharded(content, is_best)
+        elif is_best:
+            self._keep_in_memory(content)
+            self.own_best = self._best
 
     def wait(self) -> None:
         """Until the last save is complete. If it failed, every rank raises."""
@@ -78,6 +85,18 @@ class Store:
         if is_best:
             self._keep_in_memory(content)
         return False
+
+    def _write_sharded(self, content: Mapping[str, Any], is_best: bool) -> None:
+        files: Any = self.files
+        sets = self._from_rank_0(lambda: files.new_share_sets(self.strategy.world_size, is_best))
+        problem = None
+        try:
+            share_sets.write_own(content, sets, self.strategy.rank)
+        except CheckpointError as error:
+            problem = str(error)
+        if problems := list(filter(None, self.strategy.all_gather_object(problem))):
+            raise CheckpointError(problems[0])
+        self._on_rank_0(lambda: files.save_sharded(content, sets))
 
     def _find(self) -> dict[str, Any] | None:
         files, resume = self.files, self.resume
@@ -112,7 +131,7 @@ class Store:
 
         self._install_best(best)
         if files is not None and (not is_last or _has_changed(extra, resumed)):
-            files.save(pack({**resumed, **extra}))
+            files.save(files.pack_copy({**resumed, **extra}))
         return best.content["step"] if best else None
 
     def _install_best(self, best: lineage.Best | None) -> None:
@@ -121,10 +140,10 @@ class Store:
         elif best is None:  # Any that is left is damaged.
             self.files.best.unlink(missing_ok=True)
         elif best.file != self.files.best:
-            self.files.save_best(pack(best.content))
+            self.files.save_best(self.files.pack_copy(best.content))
 
     def _keep_in_memory(self, content: Mapping[str, Any]) -> None:
-        self._best = {}  # First, or there would be two.
+        self._best, self.own_best = {}, None  # First, or there would be two.
         kept = {key: content[key] for key in _KEPT_IN_MEMORY if key in content}
         self._best = map_tensors(lambda tensor: tensor.to(CPU, copy=True), kept)
 

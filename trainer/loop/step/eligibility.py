@@ -26,7 +26,7 @@ _FORWARD_METHODS = "__call__", "forward", "_multiply"
 
 def is_linear_on_cpu(train: Feed) -> bool:
     strategy = train.strategy
-    is_alone = strategy.world_size == 1 and strategy.device.type == "cpu"
+    is_alone = strategy.world_size == 1 and strategy.device.type == "cpu" and not strategy.splits
     return is_alone and isinstance(strategy.module.model, SparseLinear)
 
 

@@ -10,6 +10,7 @@ from trainer.loop.step.mode import parameters_of
 from trainer.optim.base import LazyOptimizer
 from trainer.parallel.strategies import Strategy
 from trainer.tables import Table, TableLayer
+from trainer.tables.sharded import SHARE
 
 log = logging.getLogger("trainer")
 
@@ -20,6 +21,7 @@ def fusable_tables(strategy: Strategy, optimizer: Optimizer) -> dict[Tensor, Tab
     layers = [part for part in strategy.module.modules() if isinstance(part, TableLayer)]
     # Not `layer.weight`, which a parametrization would compute.
     weights = {layer._parameters.get("weight") for layer in layers}
+    weights |= {part._parameters.get(SHARE) for part in strategy.module.modules()}
     trained = [each for each in parameters_of(optimizer) if each in weights]
     tables = {each: Table(each) for each in trained if not strategy.exchanges(each)}
     if not tables or not has_own_step(optimizer):

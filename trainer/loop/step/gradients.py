@@ -12,7 +12,7 @@ from trainer.loop.settings import Settings
 from trainer.loop.step.mode import parameters_of
 from trainer.loop.tally import Tally
 from trainer.notices import Notices
-from trainer.optim.gradients import LayoutAdapter, clip_grad_norm_, scale_grads_
+from trainer.optim.gradients import LayoutAdapter, clip_with_norm_, grad_norm, scale_grads_
 from trainer.parallel.module import at_least_one
 from trainer.parallel.strategies import Strategy
 from trainer.tables import Table
@@ -67,12 +67,28 @@ class Gradients:
             totals = strategy.all_reduce_loss(loss_sum, count)
             scale_grads_(parameters, divisor / at_least_one(totals[1]))
         if self.scaler:
-            _unshare_sparse_values(parameters)
-            self.scaler.unscale_(self.optimizer)
+            self._unscale(self.scaler, parameters)
         if self.clip_norm:
-            clip_grad_norm_(parameters, self.clip_norm)
+            clip_with_norm_(parameters, self.clip_norm, self._norm(parameters))
         self.adapt_layouts()
         return totals
+
+    def _unscale(self, scaler: Any, parameters: Sequence[Tensor]) -> None:
+        _unshare_sparse_values(parameters)
+        scaler.unscale_(self.optimizer)
+        if self.strategy.splits:  # An overflow in one rank's share has to stop the step on all.
+            for has_overflowed in scaler._found_inf_per_device(self.optimizer).values():
+                self.strategy.all_reduce_sum(has_overflowed)
+
+    def _norm(self, parameters: Sequence[Tensor]) -> Tensor:
+        splits = self.strategy.splits
+        norm = grad_norm(each for each in parameters if each not in splits)
+        if not splits:
+            return norm
+        squares = torch.zeros((), device=self.strategy.device)
+        squares += grad_norm(each for each in parameters if each in splits).square()
+        self.strategy.all_reduce_sum(squares)
+        return (squares + norm.square()).sqrt()
 
     def _step_again(self, shards: list[Shard]) -> StepOutput | None:
         """With the gradients of earlier batches in `.grad`, where they have to stay."""

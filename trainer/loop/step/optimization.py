@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from trainer.errors import CheckpointError, ConfigError
+from trainer.loop.step import sharded
 from trainer.loop.step.groups import Groups, check_options, check_patterns, group_parameters
 from trainer.loop.step.mode import OptimizerMode, has_modes, parameters_of
 from trainer.loop.step.schedule import Schedule
@@ -23,8 +24,9 @@ class Optimization:
         make_optimizer: Callable[[Any], Optimizer],
         make_schedule: Callable[[Optimizer], Schedule],
         groups: Groups,
+        splits: sharded.Splits,
     ) -> None:
-        self._named, self._groups = parameters, groups
+        self._named, self._groups, self._splits = parameters, groups, splits
         self._make_optimizer, self._make_schedule = make_optimizer, make_schedule
         trainable = {name: each for name, each in parameters.items() if each.requires_grad}
         if not trainable:
@@ -33,6 +35,8 @@ class Optimization:
 
         self.optimizer = make_optimizer(group_parameters(trainable, groups))
         check_options(self.optimizer, groups)
+        if splits:
+            sharded.require_elementwise(self.optimizer)
         self.mode = OptimizerMode(self.optimizer)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
@@ -118,7 +122,7 @@ class Optimization:
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self.steps,
-            "optimizer": self.optimizer.state_dict(),
+            "optimizer": sharded.with_shares(self.optimizer, self._splits),
             "scheduler": self.schedule.state_dict(),
             "initial_options": self._initial,
         }
@@ -128,7 +132,8 @@ class Optimization:
         old, new = state["initial_options"], self._initial
         _require_same_parts(old, new)
         self.steps = state["step"]
-        self.optimizer.load_state_dict(state["optimizer"])
+        own = sharded.own_rows(state["optimizer"], self.optimizer, self._splits)
+        self.optimizer.load_state_dict(own)
         groups = zip(self.optimizer.param_groups, old["groups"], new["groups"], strict=True)
         if self.schedule.counts_steps and old != new:
             for group, _, now in groups:

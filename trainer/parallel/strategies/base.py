@@ -3,14 +3,20 @@
 import abc
 import contextlib
 from collections.abc import Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from trainer.batches import Shard
 from trainer.parallel.module import ModelWithTask
+from trainer.shares import Split
 from trainer.tasks import StepOutput
+
+
+class Options(NamedTuple):
+    timeout: float | None = None  # Seconds for which a rank waits for the others.
+    blocks: Sequence[str] | None = None  # The modules that FSDP2 gathers one at a time.
 
 
 class Strategy(abc.ABC):
@@ -25,10 +31,15 @@ class Strategy(abc.ABC):
     world_size: int
 
     def __init__(
-        self, module: ModelWithTask, devices: Sequence[torch.device], timeout: float | None = None
+        self, module: ModelWithTask, devices: Sequence[torch.device], options: Options
     ) -> None:
-        """`timeout` is the seconds for which a rank waits for the others."""
         self.module, self.devices, self.device = module, list(devices), devices[0]
+        self.options = options
+        self.splits: dict[Tensor, Split] = {}  # Of the parameters that are one rank's share.
+
+    def parameters_by_name(self) -> dict[str, nn.Parameter]:
+        """What the optimizer is to be made from."""
+        return self.module.parameters_by_name()
 
     # Placing and wrapping
 
@@ -90,6 +101,10 @@ class Strategy(abc.ABC):
     @abc.abstractmethod
     def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
         """The sums over all ranks, without waiting for the device."""
+
+    @abc.abstractmethod
+    def all_reduce_sum(self, tensor: Tensor) -> None:
+        """In place, on the device."""
 
     @abc.abstractmethod
     def all_reduce_max(self, number: int) -> int:

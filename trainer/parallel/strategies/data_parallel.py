@@ -13,7 +13,7 @@ from trainer.notices import Notices
 from trainer.parallel import lazy_modules
 from trainer.parallel.data_parallel import Call, DataParallel
 from trainer.parallel.module import ModelWithTask, merge
-from trainer.parallel.strategies.base import Strategy, run_backward
+from trainer.parallel.strategies.base import Options, Strategy, run_backward
 from trainer.placement import place, resolve_device_ids
 from trainer.tasks import StepOutput
 
@@ -28,9 +28,9 @@ class DataParallelStrategy(Strategy):
     world_size = 1
 
     def __init__(
-        self, module: ModelWithTask, devices: Sequence[torch.device], timeout: float | None = None
+        self, module: ModelWithTask, devices: Sequence[torch.device], options: Options
     ) -> None:
-        super().__init__(place(module, devices[0]), devices)
+        super().__init__(place(module, devices[0]), devices, options)
         ids = [device.index for device in devices]
         self.wrapper = DataParallel(module, ids) if len(devices) > 1 else None
         self._notices = Notices()
@@ -79,6 +79,9 @@ class DataParallelStrategy(Strategy):
 
     def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
         return loss_sum, count
+
+    def all_reduce_sum(self, tensor: Tensor) -> None:
+        """There is no other rank."""
 
     def all_reduce_max(self, number: int) -> int:
         return number

@@ -16,7 +16,7 @@ from trainer.parallel.launcher import as_duration, join, rank_device
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.rank_zero import Watchdog, refusing_collectives
 from trainer.parallel.reducer import Reducer
-from trainer.parallel.strategies.base import Strategy, run_backward
+from trainer.parallel.strategies.base import Options, Strategy, run_backward
 from trainer.placement import map_tensors, named_tensors, place, to_device
 from trainer.placement.devices import CPU
 from trainer.tasks import StepOutput
@@ -27,21 +27,21 @@ class DistributedStrategy(Strategy):
     may_idle_devices = False  # A rank that sat out would miss any collective in the task's step.
 
     def __init__(
-        self, module: ModelWithTask, devices: Sequence[torch.device], timeout: float | None = None
+        self, module: ModelWithTask, devices: Sequence[torch.device], options: Options
     ) -> None:
-        super().__init__(module, devices)
-        join(self.device, timeout)
+        super().__init__(module, devices, options)
+        join(self.device, options.timeout)
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         # Sizes and flags go between hosts, so that agreeing on them never waits for a GPU.
         self.hosts = None
         if "gloo" not in dist.get_backend():
-            self.hosts = dist.new_group(backend="gloo", timeout=as_duration(timeout))
+            self.hosts = dist.new_group(backend="gloo", timeout=as_duration(options.timeout))
         self._watchdog = Watchdog()
         self._place()
 
     def _place(self) -> None:
         place(self.module, self.device)
-        self._broadcast([tensor for _, tensor in named_tensors(self.module)])
+        self._broadcast([each for _, each in named_tensors(self.module) if each not in self.splits])
 
     @staticmethod
     def choose_devices(device_ids: Sequence[int] | None) -> list[torch.device]:
@@ -57,10 +57,7 @@ class DistributedStrategy(Strategy):
 
     def initialize(self, shards: Sequence[Shard], predict: bool = False) -> None:
         names = list(lazy_modules.uninitialized(self.module))
-        if self.rank == 0:  # It has rows in every batch.
-            batch = shards[0].moved()
-            lazy_modules.dry_run(self.module, self.device, lambda: self.module(batch, predict))
-            lazy_modules.require_initialized(self.module)
+        self._dry_run(shards, predict)
         tensors: dict[str, Any] = dict(named_tensors(self.module))
         shapes = self.broadcast_object({n: tensors[n].shape for n in names if self.rank == 0})
         for name, shape in shapes.items():
@@ -68,11 +65,20 @@ class DistributedStrategy(Strategy):
                 tensors[name].materialize(shape)
         self._broadcast([tensors[name] for name in names])
 
+    def _dry_run(self, shards: Sequence[Shard], predict: bool) -> None:
+        if self.rank == 0:  # It has rows in every batch.
+            batch = shards[0].moved()
+            lazy_modules.dry_run(self.module, self.device, lambda: self.module(batch, predict))
+            lazy_modules.require_initialized(self.module)
+
     def step(self, shards: Sequence[Shard]) -> StepOutput | None:
-        return self.module.forward(shards[0].moved()) if shards else None
+        return self._call(shards, predict=False)
 
     def predict(self, shards: Sequence[Shard]) -> Any:
-        return self.module.forward(shards[0].moved(), predict=True) if shards else None
+        return self._call(shards, predict=True)
+
+    def _call(self, shards: Sequence[Shard], predict: bool) -> Any:
+        return self.module(shards[0].moved(), predict) if shards else None
 
     def backward(
         self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
@@ -80,12 +86,13 @@ class DistributedStrategy(Strategy):
         # torch's engines take the mean over ranks, and not the sum.
         run = functools.partial(run_backward, divisor=divisor / self.world_size)
         if is_last and self.world_size > 1:
-            self._reducer.backward(loss_sum, run, parameters)
+            whole = [each for each in parameters if each not in self.splits]
+            self._reducer.backward(loss_sum, run, whole)
         elif loss_sum is not None:
             run(loss_sum)
 
     def exchanges(self, weight: Tensor) -> bool:
-        return True
+        return weight not in self.splits
 
     @functools.cached_property
     def _reducer(self) -> Reducer:
@@ -107,6 +114,9 @@ class DistributedStrategy(Strategy):
         sums[1] += count
         dist.all_reduce(sums)
         return sums[0], sums[1]
+
+    def all_reduce_sum(self, tensor: Tensor) -> None:
+        dist.all_reduce(tensor)
 
     def all_reduce_max(self, number: int) -> int:
         box = torch.tensor([number], device=CPU)
@@ -141,12 +151,12 @@ class DistributedStrategy(Strategy):
             self.hosts = hosts
 
     @torch.no_grad()
-    def _broadcast(self, tensors: list[Tensor]) -> None:
+    def _broadcast(self, tensors: list[Tensor], group: Any = None) -> None:
         for tensor in tensors:
             # A sparse buffer is a constant of the model.
             if not is_lazy(tensor) and tensor.layout == torch.strided:
                 packed = tensor.detach().resolve_conj().contiguous()
-                dist.broadcast(packed, src=0)
+                dist.broadcast(packed, src=0, group=group)
                 if tensor.is_conj() or not tensor.is_contiguous():
                     tensor.copy_(packed)
 

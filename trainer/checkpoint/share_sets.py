@@ -1,0 +1,93 @@
+"""Writing, copying and clearing away the sets of shares in a run's folder."""
+
+import shutil
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from trainer.checkpoint import sealed
+from trainer.checkpoint.checksum import DamagedError
+from trainer.checkpoint.shares import FOLDER, NAME, SavedTensor, ShareSet
+from trainer.checkpoint.storage import RESERVED, map_divided, pack
+from trainer.errors import CheckpointError
+from trainer.output import writing
+from trainer.shares import Share
+
+Content = Mapping[str, Any]
+
+
+def create(checkpoints: Path, ranks: int, save: str | None = None) -> ShareSet:
+    """An empty one; for a copy of another, give that one's `save`."""
+    shares = ShareSet.new(checkpoints, ranks, save)
+    with writing(shares.folder):
+        shares.folder.mkdir(parents=True)
+        sealed.sync_folder(shares.folder.parent)
+    return shares
+
+
+def write_own(content: Content, sets: Sequence[ShareSet], rank: int) -> None:
+    """This rank's shares, into each of the sets."""
+    first, *copies = sets
+    if not first.folder.is_dir():
+        raise CheckpointError(
+            f"rank {rank} does not see {first.folder}. With shard=, every rank writes to the run's "
+            "folder, so put that on storage that all machines share."
+        )
+    tensors: dict[str, Any] = {}
+    map_divided(lambda share, key: tensors.update({key: share.values}), content)
+    sealed.write(pack({"save": first.save, "rank": rank, "tensors": tensors}), first.file(rank))
+    for shares in copies:
+        sealed.copy(first.file(rank), shares.file(rank))
+
+
+def naming(content: Content, shares: ShareSet) -> dict[str, Any]:
+    """The content with its divided tensors replaced by references to that set."""
+
+    def refer(node: Share | SavedTensor, key: str) -> SavedTensor:
+        if isinstance(node, Share):
+            return SavedTensor(shares, key, node.shape, node.values.dtype, node.split.kind)
+        return SavedTensor.from_mark(node.as_mark(), shares)
+
+    return map_divided(refer, content)
+
+
+def with_own_copy(content: Content, checkpoints: Path) -> Content:
+    """For content that was read from one checkpoint, and is to be written as another."""
+    found: list[SavedTensor] = []
+    map_divided(lambda node, _: found.append(node), content)
+    if not found:
+        return content
+    source = found[0].shares
+    target = create(checkpoints, source.ranks, source.save)
+    for rank in range(source.ranks):
+        sealed.copy(source.file(rank), target.file(rank))
+    return naming(content, target)
+
+
+def copy_set_of(file: Path, checkpoints: Path) -> None:
+    """Before the file itself goes to that folder."""
+    if not (file.parent / FOLDER).is_dir() or not (name := _set_named_by(file)):
+        return
+    if (source := file.parent / FOLDER / name).is_dir():
+        shutil.copytree(source, checkpoints / FOLDER / name, dirs_exist_ok=True)
+
+
+def remove_unused(checkpoints: Path) -> None:
+    """Those that no checkpoint in the folder names, be it a user's copy."""
+    if not (checkpoints / FOLDER).is_dir():
+        return
+    try:
+        used = {_set_named_by(file) for file in checkpoints.glob("*.pt")}
+    except CheckpointError:  # A file that cannot be read just now may name any of them.
+        return
+    for folder in (checkpoints / FOLDER).iterdir():
+        if NAME.fullmatch(folder.name) and folder.name not in used:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _set_named_by(file: Path) -> str | None:
+    try:
+        name = sealed.read(file, mapped=True)[RESERVED].get("shares")
+    except DamagedError:
+        return None
+    return name if isinstance(name, str) and NAME.fullmatch(name) else None

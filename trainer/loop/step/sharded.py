@@ -1,0 +1,69 @@
+"""An optimizer whose parameters are shares: which can be one, and its state in a checkpoint."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.checkpoint.shares import SavedTensor, read_rows
+from trainer.errors import ConfigError
+from trainer.loop.step.mode import parameters_of
+from trainer.optim.base import LazyOptimizer
+from trainer.shares import Share, Split, is_distributed
+
+Splits = Mapping[Tensor, Split]
+State = dict[str, Any]
+_TORCH_NAMES = "SGD Adagrad Adam AdamW SparseAdam RMSprop Adamax NAdam RAdam Adadelta Rprop ASGD"
+_ELEMENTWISE = (LazyOptimizer, *(getattr(torch.optim, name) for name in _TORCH_NAMES.split()))
+
+
+def require_elementwise(optimizer: Optimizer) -> None:
+    if not isinstance(optimizer, _ELEMENTWISE):
+        raise ConfigError(
+            f"{type(optimizer).__name__} cannot be used with shard=, as it may need a whole "
+            f"weight. Use one of trainer.optim, or torch's {_TORCH_NAMES.replace(' ', ', ')}."
+        )
+    if any(map(is_distributed, parameters_of(optimizer))):
+        raise ConfigError(
+            "with shard=all, the optimizer's factory must use the parameters that it is given, "
+            "and not the model's. For groups, use param_groups."
+        )
+
+
+def with_shares(optimizer: Optimizer, splits: Splits) -> State:
+    """Its `state_dict`, in which a tensor of a share's shape is a `Share`."""
+
+    def mark(value: Any, parameter: Tensor) -> Any:
+        is_share = parameter in splits and getattr(value, "shape", None) == parameter.shape
+        return Share(value, splits[parameter]) if is_share else value
+
+    return _map_state(mark, optimizer.state_dict(), optimizer) if splits else optimizer.state_dict()
+
+
+def own_rows(saved: State, optimizer: Optimizer, splits: Splits) -> State:
+    """A saved state as this rank holds it, however many ranks saved it."""
+
+    def take(value: Any, parameter: Tensor) -> Any:
+        if parameter not in splits:
+            return value.read() if isinstance(value, SavedTensor) else value
+        split = splits[parameter]
+        if getattr(value, "shape", None) != (split.height, *parameter.shape[1:]):
+            return value
+        values = torch.empty(parameter.shape, dtype=value.dtype, device="cpu")
+        read_rows(value, values, split.rows)
+        return values
+
+    return _map_state(take, saved, optimizer)
+
+
+def _map_state(function: Callable[[Any, Tensor], Any], state: State, optimizer: Optimizer) -> State:
+    if not {"state", "param_groups"} <= state.keys():  # An optimizer's own form holds no share.
+        return state
+    numbers = [number for group in state["param_groups"] for number in group["params"]]
+    parameters = dict(zip(numbers, parameters_of(optimizer), strict=False))
+    mapped = dict(state["state"])
+    for number in mapped.keys() & parameters.keys():
+        mapped[number] = {k: function(v, parameters[number]) for k, v in mapped[number].items()}
+    return state | {"state": mapped}

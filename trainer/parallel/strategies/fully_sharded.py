@@ -1,0 +1,98 @@
+"""`shard=all`: as `shard=tables`, and FSDP2 shards the dense parameters.
+
+The optimizer gets plain parameters that share the memory of FSDP2's. So to it, to clipping and to
+checkpoints they are shares like a table's, and nothing else has to know `DTensor`.
+"""
+
+from collections.abc import Sequence
+from typing import Any, final
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+
+from trainer.batches import Shard
+from trainer.errors import ConfigError
+from trainer.parallel import lazy_modules
+from trainer.parallel.blocks import choose_blocks
+from trainer.parallel.strategies.sharded_tables import ShardedTablesStrategy
+from trainer.placement import named_tensors, place, require_on
+from trainer.placement.devices import CPU
+from trainer.shares import BLOCKS, Split, is_distributed, local
+from trainer.tables import table_weights
+
+
+@final
+class FullyShardedStrategy(ShardedTablesStrategy):
+    def _place(self) -> None:
+        module = self.module
+        if names := list(lazy_modules.uninitialized(module)):
+            raise ConfigError(f"shard=all needs the shape of {names[0]}; give its layer its sizes")
+        blocks = choose_blocks(module.model, self.options.blocks)
+        self._shard_tables()
+
+        # The dense parameters wait on the host, and go to the device a block at a time.
+        kept_whole = table_weights(module) | {
+            each for each in module.parameters() if not each.dim()
+        }
+        for name, tensor in named_tensors(module):
+            if tensor.is_meta:
+                place(module.get_submodule(name.rpartition(".")[0]), CPU)  # For its error.
+            if tensor not in self.splits:
+                tensor.data = tensor.data.to(CPU)
+                self._broadcast([tensor], self.hosts)
+        for tensor in [*kept_whole, *module.buffers()]:
+            tensor.data = tensor.data.to(self.device)
+
+        mesh = DeviceMesh.from_group(dist.group.WORLD, self.device.type)  # type: ignore[arg-type]
+        ignored: Any = kept_whole | self.splits.keys()
+        for block in [*blocks, module]:
+            fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+        require_on(module, self.device)
+
+        self._plain: dict[Tensor, nn.Parameter] = {}
+        for parameter in filter(is_distributed, module.parameters()):
+            plain = self._plain[parameter] = nn.Parameter(local(parameter), False)
+            self.splits[plain] = Split(BLOCKS, len(parameter), self.rank, self.world_size)
+        self._idle_loss: Tensor | None = None
+
+    def parameters_by_name(self) -> dict[str, nn.Parameter]:
+        self._follow_fsdp()
+        named = self.module.parameters_by_name()
+        return {name: self._plain.get(each, each) for name, each in named.items()}
+
+    def _follow_fsdp(self) -> None:
+        for parameter, plain in self._plain.items():
+            plain.data = local(parameter)  # Loading may have given it new memory.
+            plain.requires_grad = parameter.requires_grad
+
+    def _call(self, shards: Sequence[Shard], predict: bool) -> Any:
+        """Every rank has to run every block, so one with no rows runs rank 0's, for nothing."""
+        self._idle_loss = None
+        if not self.all_reduce_max(int(not shards)):
+            return super()._call(shards, predict)
+        borrowed = self.broadcast_object(shards[0].moved() if self.rank == 0 else None)
+        output = super()._call(shards or [Shard(borrowed, self.device)], predict)
+        if shards:
+            return output
+        if not predict and torch.is_grad_enabled():
+            self._idle_loss = output.loss_sum * 0
+        return None
+
+    def backward(
+        self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
+    ) -> None:
+        idle_loss, self._idle_loss = self._idle_loss, None
+        super().backward(idle_loss if loss_sum is None else loss_sum, divisor, parameters, is_last)
+        if is_last:
+            self._follow_fsdp()
+            for parameter, plain in self._plain.items():
+                plain.grad = None if parameter.grad is None else local(parameter.grad)
+                parameter.grad = None
+
+    def end_training(self) -> None:
+        super().end_training()
+        for parameter in self._plain:  # After an error in mid-step.
+            parameter.grad = None

@@ -1,0 +1,46 @@
+"""`shard=tables`: as `strategy=ddp`, but each rank holds a share of every table's rows."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from trainer.batches import Shard
+from trainer.parallel.strategies.distributed import DistributedStrategy
+from trainer.placement import named_tensors
+from trainer.tables.sharded import Lookups, shard_tables
+
+log = logging.getLogger("trainer")
+
+
+class ShardedTablesStrategy(DistributedStrategy):
+    def _place(self) -> None:
+        self._shard_tables()
+        if not self.splits:
+            log.warning(
+                "shard=tables finds no table in the model: no SparseLinear, and no embedding with "
+                "sparse=True. To shard dense parameters, set shard=all."
+            )
+        super()._place()
+
+    def _shard_tables(self) -> None:
+        if any(tensor.is_meta for _, tensor in named_tensors(self.module)):
+            torch.set_rng_state(self.broadcast_object(torch.get_rng_state()))
+        self._lookups = Lookups(lambda: self.hosts)
+        self.splits |= shard_tables(self.module, self.device, self._lookups, self.hosts)
+
+    def _call(self, shards: Sequence[Shard], predict: bool) -> Any:
+        with self._lookups.serving():
+            return super()._call(shards, predict)
+
+    def _dry_run(self, shards: Sequence[Shard], predict: bool) -> None:
+        with self._lookups.serving():
+            super()._dry_run(shards, predict)
+
+    def backward(
+        self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
+    ) -> None:
+        with self._lookups.sending_gradients():
+            super().backward(loss_sum, divisor, parameters, is_last)

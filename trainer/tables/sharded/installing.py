@@ -1,0 +1,111 @@
+"""Turning a model's tables into shares, in place."""
+
+import logging
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import ConfigError
+from trainer.placement.devices import CPU
+from trainer.shares import INTERLEAVED, Share, Split
+from trainer.tables.layers import is_table_layer
+from trainer.tables.sharded.lookups import Lookups
+from trainer.tables.sharded.starting import drawn_rows, position_in, rows_of_rank_zero
+from trainer.tables.sharded.table import ShardedTable
+from trainer.tables.sharded.weight import SHARE, ShardedWeight
+
+log = logging.getLogger("trainer")
+_MOST_ROWS = 2**31 - 1  # In a share. Its columns travel as 32-bit numbers.
+
+
+def shard_tables(
+    module: nn.Module, device: torch.device, lookups: Lookups, hosts: Any
+) -> dict[Tensor, Split]:
+    """Returns the shares, on `device`. Layers on `meta` get their values, in the model's order."""
+    shardable = _shardable(module, lookups.ranks)
+    shares: dict[Tensor, tuple[nn.Parameter, Split]] = {}
+    for prefix, layer in module.named_modules():
+        name, weight = f"{prefix}.weight".removeprefix("model."), layer._parameters.get("weight")
+        if weight is None or weight not in shardable:
+            _start_if_on_meta(layer)
+            continue
+        if weight not in shares:  # Or it is tied to an earlier layer's.
+            split = Split(INTERLEAVED, len(weight), lookups.rank, lookups.ranks)
+            if len(weight) > _MOST_ROWS * lookups.ranks:
+                raise ConfigError(f"{name} has over 2**31 rows for each rank; use more ranks")
+            if weight.is_meta:
+                _give_memory(layer, but=weight)
+                values = drawn_rows(layer, split.rows)
+            else:
+                values = rows_of_rank_zero(weight, split.rows, hosts)
+            shares[weight] = nn.Parameter(values.to(device), weight.requires_grad), split
+        _install(name, layer, *shares[weight], lookups)
+    return dict(shares.values())
+
+
+def _shardable(module: nn.Module, ranks: int) -> set[Tensor]:
+    holders = defaultdict(list)
+    for prefix, part in module.named_modules():
+        for name, parameter in part.named_parameters(recurse=False):
+            is_table = name == "weight" and is_table_layer(part)
+            holders[parameter].append((f"{prefix}.{name}".removeprefix("model."), is_table))
+    tables = set()
+    for parameter, held in holders.items():
+        as_table = [name for name, is_table in held if is_table]
+        as_dense = [name for name, is_table in held if not is_table]
+        if as_table and as_dense:
+            log.warning(f"{as_table[0]} is not sharded as a table, since it is also {as_dense[0]}.")
+        elif as_table and len(parameter) >= ranks:
+            tables.add(parameter)
+    return tables
+
+
+def _start_if_on_meta(layer: Any) -> None:
+    """One that has no `reset_parameters` stays there, and is refused when it is placed."""
+    own = [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]
+    if not (own and all(each.is_meta for each in own) and hasattr(layer, "reset_parameters")):
+        return
+    _give_memory(layer)
+    layer.reset_parameters()
+    if redraw := getattr(layer, "redraw", None):
+        redraw(layer)
+
+
+def _give_memory(layer: nn.Module, but: Tensor | None = None) -> None:
+    for tensor in [*layer.parameters(recurse=False), *layer.buffers(recurse=False)]:
+        if tensor.is_meta and tensor is not but:
+            empty = torch.empty_like(tensor, device=CPU)
+            if isinstance(tensor, nn.Parameter):
+                empty = nn.Parameter(empty, tensor.requires_grad)
+            torch.utils.swap_tensors(tensor, empty)  # In place, so that ties hold.
+
+
+def _install(name: str, layer: Any, share: nn.Parameter, split: Split, lookups: Lookups) -> None:
+    options = {}
+    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
+        options = {"max_norm": layer.max_norm, "norm_type": layer.norm_type}
+        options["padding_idx"] = position_in(split.rows, layer.padding_idx)
+    table = ShardedTable(share, split, lookups, getattr(layer, "poolings", {}), options)
+    # In the same order, since an optimizer's saved state goes by position.
+    for key, parameter in list(layer._parameters.items()):
+        delattr(layer, key)
+        layer.register_parameter(*((SHARE, share) if key == "weight" else (key, parameter)))
+    layer.weight = ShardedWeight(name, table)
+    layer.sharded_table = table
+
+
+def state_with_shares(module: nn.Module) -> dict[str, Any]:
+    """Its state, with each sharded table as a `Share` under the name of the whole."""
+    state = module.state_dict()
+    if not any(key.endswith(SHARE) for key in state):
+        return state
+    for key in list(state):  # Each is put back in turn, which keeps the order.
+        value, (prefix, _, last) = state.pop(key), key.rpartition(".")
+        if last == SHARE and (
+            table := getattr(module.get_submodule(prefix), "sharded_table", None)
+        ):
+            key, value = key.removesuffix(SHARE) + "weight", Share(value, table.split)
+        state[key] = value
+    return state
