@@ -23,6 +23,7 @@ from trainer.models import FactorizationMachine
 from trainer.readers import DatasetLoader
 from trainer.tasks import Classification, ModelLoss
 
+PLACES = "processes=2", "processes=3", "+device_ids=[1,0] simulate=true"
 FRAGILE = "model._target_=tests.support.user_code.Fragile"
 
 
@@ -133,15 +134,19 @@ def test_ranks_equal_one_process_and_count_each_row_once(ranks):
 
 
 @pytest.mark.parametrize(
-    "ranks", [["processes=2"], ["processes=3"], ["+device_ids=[1,0]", "simulate=true"]]
+    "ranks",
+    [
+        *(f"{each} shard={shard}" for each in PLACES for shard in ("null", "tables")),
+        "processes=2 shard=all",
+    ],
 )
 @pytest.mark.slow
 def test_a9a_matches_one_process(cli, data_dir, ranks):
     a9a = ["data=libsvm", f"data.train={data_dir}/a9a/a9a", f"data.test={data_dir}/a9a/a9a.t"]
     # From zero, Adagrad would turn rounding in a gradient of zero into a full step.
     a9a += ["trainer.max_epochs=2", "optimizer.initial_accumulator_value=0.001"]
-    expected, run = cli(*a9a, "device_ids=[]"), cli(*a9a, "strategy=ddp", *ranks)
-    assert_close(run.weights(), expected.weights(), atol=1e-4, rtol=1e-4)
+    expected, run = cli(*a9a, "device_ids=[]"), cli(*a9a, "strategy=ddp", *ranks.split())
+    assert_close(run.joined_weights(), expected.weights(), atol=1e-4, rtol=1e-4)
     assert run.metrics == {
         part: pytest.approx(each, abs=1e-5) for part, each in expected.metrics.items()
     }
@@ -213,16 +218,15 @@ def test_a_signal_to_the_launcher_saves_every_rank(tmp_path):
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, 10)[1])
 
 
-@pytest.mark.slow
-def test_two_torchrun_agents_survive_a_killed_rank(cli):
-    arguments = [*SMALL, FRAGILE, "strategy=ddp", "trainer.checkpoint_every=2", "device_ids=[]"]
+def under_two_agents(cli, *arguments):
+    """A job whose ranks may be started again once. Returns its result."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]
     launcher += [
         "--rdzv-backend=c10d",
         f"--rdzv-endpoint=127.0.0.1:{free_port()}",
         "--local-addr=127.0.0.1",
     ]
-    fault = f"model.marker={cli.home / 'marker'}", "model.call=10", "resume=auto"
+    fault = f"model.marker={cli.home / 'marker'}", "resume=auto"
     command = [*launcher, "-m", "trainer", *arguments, *fault, f"hydra.run.dir={cli.home / 'job'}"]
     agents = []
     try:
@@ -239,9 +243,14 @@ def test_two_torchrun_agents_survive_a_killed_rank(cli):
         for agent in agents:
             agent.terminate(), agent.wait()
     logs = "".join(path.read_text() for path in cli.home.glob("*.log"))
-    assert codes == [0, 0] and (cli.home / "marker").exists() and "Resuming after step 8" in logs, (
-        logs
-    )
+    assert codes == [0, 0] and (cli.home / "marker").exists(), logs
     assert not [path for name in "ab" for path in (cli.home / name).iterdir()]
-    restarted = Result(0, logs, "", cli.home / "job")
+    return Result(0, logs, "", cli.home / "job")
+
+
+@pytest.mark.slow
+def test_two_torchrun_agents_survive_a_killed_rank(cli):
+    arguments = [*SMALL, FRAGILE, "strategy=ddp", "trainer.checkpoint_every=2", "device_ids=[]"]
+    restarted = under_two_agents(cli, *arguments, "model.call=10")
+    assert "Resuming after step 8" in restarted.out
     assert_close(restarted.weights(), cli(*arguments, "processes=2").weights(), atol=0, rtol=0)

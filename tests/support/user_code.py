@@ -1,5 +1,6 @@
 """Models, datasets, tasks and callbacks as users write them."""
 
+import itertools
 import os
 import signal
 from collections import UserDict
@@ -182,3 +183,22 @@ class Fragile(Net):
                 raise ZeroDivisionError("rank one's own error")
             os.kill(os.getpid(), signal.SIGKILL)
         return F.dropout(super().forward(x), 0.1, self.training)
+
+
+class DyingInMidSave(Net):
+    """Rank 1 is killed, once, with part of its third share file written."""
+
+    def __init__(self, in_features, out_features, marker=None):
+        super().__init__(in_features, out_features)
+        from trainer.checkpoint import checksum
+
+        append, writes = checksum.append, itertools.count(1)
+
+        def append_or_die(file):
+            if next(writes) == 3 and not os.path.exists(marker):
+                open(marker, "w").close()
+                os.kill(os.getpid(), signal.SIGKILL)
+            append(file)
+
+        if marker and os.environ.get("RANK") == "1":
+            checksum.append = append_or_die

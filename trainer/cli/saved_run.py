@@ -11,7 +11,7 @@ from omegaconf import OmegaConf
 
 from trainer.checkpoint.folder import Checkpoints, best_file, read_newest, read_summary
 from trainer.cli.arguments import Arguments, quoted
-from trainer.experiment.inheritance import needed_for_inference
+from trainer.experiment.inheritance import drop_unfit_sharding, needed_for_inference
 from trainer.experiment.schema import CONF
 from trainer.experiment.stored import escaped, stored_config
 
@@ -48,5 +48,7 @@ def _register(saved: dict[str, Any], arguments: Arguments) -> str:
         saved.pop("processes", None)
     if arguments.value("processes"):
         saved.pop("device_ids", None)
+    changes = {key: arguments.value(key) for key in ("strategy", "shard") if arguments.sets(key)}
+    drop_unfit_sharding(saved, changes)
     ConfigStore.instance().store(SAVED_RUN, base | escaped(saved))
     return SAVED_RUN

@@ -43,13 +43,18 @@ def for_resume(composed: Plain, saved: Plain, given: Given) -> Plain:
     saved = dict(saved)
     if given.has("device_ids") or given.has("strategy"):
         saved.pop("processes", None)
-    if given.has("strategy") and composed["strategy"] != "ddp":
-        saved["shard"] = None
-    if (composed.get("shard") if given.has("shard") else saved.get("shard")) != "all":
-        saved.pop("shard_blocks", None)
+    drop_unfit_sharding(saved, {k: composed[k] for k in ("strategy", "shard") if given.has(k)})
     if given.has("processes") and composed.get("processes"):
         saved.pop("device_ids", None)
     return _merge(composed, saved | {"resume": composed["resume"]}, given)
+
+
+def drop_unfit_sharding(saved: Plain, changes: Plain) -> None:
+    """Resuming under another `strategy` or `shard` must not need the old one's keys unset."""
+    if changes.get("strategy", "ddp") != "ddp":
+        saved.pop("shard", None)
+    if changes.get("shard", saved.get("shard")) != "all":
+        saved.pop("shard_blocks", None)
 
 
 def for_inference(composed: Plain, saved: Plain, given: Given) -> Plain:
