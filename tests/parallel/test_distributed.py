@@ -150,7 +150,7 @@ def test_a9a_matches_one_process(cli, data_dir, ranks):
     assert run.metrics == {
         part: pytest.approx(each, abs=1e-5) for part, each in expected.metrics.items()
     }
-    assert run.out.count("Run folder") == 1
+    assert run.out.count("Run folder") == 1 and "Warning" not in run.err
     if "simulate=true" in ranks:
         rows = run.json("placement.json")["devices"]
         assert [(row["rank"], row["device"]) for row in rows] == [(0, "cuda:1"), (1, "cuda:0")]

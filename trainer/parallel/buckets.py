@@ -20,6 +20,9 @@ class _Holder(nn.Module):
         super().__init__()
         # DDP starts at the first gradient, so a rank without a loss needs one too.
         self.anchor = nn.Parameter(parameters[0].detach().real.new_zeros(()))
+        # Unless one is never used, DDP advises the user not to look for unused ones.
+        self.spare = nn.Parameter(self.anchor.detach().clone())
+        self.spare.grad = torch.zeros_like(self.spare)
         self.held = nn.ParameterList(parameters)
 
     def forward(self, loss: Tensor | None) -> Tensor:
@@ -48,7 +51,7 @@ class Buckets:
             loss = None
 
         # DDP knows only of the gradients that it has seen arrive, and not of those since cleared.
-        has_gradient = [False, *(each.grad is not None for each in self.parameters)]
+        has_gradient = [False, True, *(each.grad is not None for each in self.parameters)]
         self._ddp.reducer._get_local_used_map().copy_(torch.tensor(has_gradient, device="cpu"))
         self._holder.anchor.grad = None
         run(self._ddp(loss))
