@@ -263,7 +263,7 @@ def test_a_callback_that_reads_a_table_is_an_error_and_no_hang():
 
 def bytes_in_a_step(make):
     sent, send = [], dist.all_to_all_single
-    dist.all_to_all_single = lambda *given: sent.append(given[1].nbytes) or send(*given)
+    dist.all_to_all_single = lambda *a, **k: sent.append(a[1].nbytes) or send(*a, **k)
     options = {"device_ids": [], "strategy": "ddp", "shard": "tables", "max_steps": 1}
     data = dataset(40, 2000)
     Trainer(make(2000, 1), Classification(), **options).fit(SparseLoader(data, 40))

@@ -37,9 +37,21 @@ class Route(NamedTuple):
         return Route(self.received, self.sent)
 
     def send(self, tensor: Tensor) -> Tensor:
-        arrived = tensor.new_empty(sum(self.received), *tensor.shape[1:])
-        dist.all_to_all_single(arrived, tensor.detach().contiguous(), self.received, self.sent)
-        return arrived
+        return send_together((self, tensor))[0]
+
+
+def send_together(*parcels: tuple[Route, Tensor]) -> list[Tensor]:
+    """All are under way before the first is waited for."""
+    arrived, works = [], []
+    for route, tensor in parcels:
+        arrived.append(tensor.new_empty(sum(route.received), *tensor.shape[1:]))
+        sent = tensor.detach().contiguous()
+        works.append(
+            dist.all_to_all_single(arrived[-1], sent, route.received, route.sent, async_op=True)
+        )
+    for work in works:
+        work.wait()
+    return arrived
 
 
 class Service(Protocol):

@@ -12,7 +12,7 @@ from trainer.backends import backend_for
 from trainer.layouts import Csr
 from trainer.shares import Split
 from trainer.tables.product import product, require_matching
-from trainer.tables.sharded.lookups import Lookups, Request, Route
+from trainer.tables.sharded.lookups import Lookups, Request, Route, send_together
 from trainer.tables.table import Table
 
 # From a table and a batch to a row for each of the batch's. It must be a sum over the columns.
@@ -31,8 +31,11 @@ class _Pooled:
     ) -> tuple[Tensor, Route]:
         _, none, no_values, height = Csr.empty(self.share)
         lengths, columns, values = asked or (none, none, no_values)
-        offsets = F.pad(rows.send(lengths).cumsum(0, dtype=torch.int32), (1, 0))
-        matrix = Csr(offsets, entries.send(columns), entries.send(values), height)
+        lengths, columns, values = send_together(
+            (rows, lengths), (entries, columns), (entries, values)
+        )
+        offsets = F.pad(lengths.cumsum(0, dtype=torch.int32), (1, 0))
+        matrix = Csr(offsets, columns, values, height)
         return self.pooling(Table(self.share), matrix), rows.reversed()
 
 
