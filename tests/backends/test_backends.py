@@ -172,3 +172,14 @@ def test_a_new_rule_needs_no_kernel():
     layer(csr(x)).sum().backward()
     SignSGD(layer.parameters(), lr=0.5).step()
     assert_close(layer.weight.detach(), expected)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_dealing_gives_each_rank_its_columns(place, seed):
+    (backend, device), ranks = place, seed % 4 + 1
+    x, parts, _ = case(seed, device)
+    lengths, columns, values = (each.cpu().numpy() for each in backend.deal(parts, ranks))
+    shares = [scipy.sparse.csr_array(x.toarray()[:, rank::ranks]) for rank in range(ranks)]
+    np.testing.assert_array_equal(lengths, [np.diff(share.indptr) for share in shares])
+    np.testing.assert_array_equal(columns, np.concatenate([share.indices for share in shares]))
+    np.testing.assert_array_equal(values, np.concatenate([share.data for share in shares]))

@@ -1,5 +1,7 @@
 """Dense gradients under torch's DDP, and the two forms in which a table's travels."""
 
+import os
+import signal
 import time
 
 import numpy as np
@@ -9,9 +11,11 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
+from torch.distributed.launcher.api import LaunchConfig
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
+from tests.support.command import python
 from tests.support.data import dataset, sgd, weights
 from tests.support.ranks import on_ranks
 from trainer import Callback, SparseDataset, SparseLinear, SparseLoader, Trainer
@@ -31,8 +35,11 @@ class Awkward(nn.Module):
 
     def forward(self, x):
         hidden = self.body(x)
-        if self.kind == "reentrant":
+        if self.kind == "reentrant" or (self.kind == "late reentrant" and x.max() > 1.95):
             hidden = checkpoint(self.body, hidden, use_reentrant=True)
+        elif self.kind == "late sparse":
+            is_sparse = x.max() > 0.95
+            hidden = hidden + F.embedding((x[:, 0] * 10).long(), self.bare, sparse=bool(is_sparse))
         elif self.kind == "bare table":
             hidden = hidden + F.embedding((x[:, 0] * 10).long(), self.bare, sparse=True)
         elif self.kind == "branch" and (is_early := x[:, :1] < 0.25).any():
@@ -42,7 +49,7 @@ class Awkward(nn.Module):
 
 def awkward_runs(strategy):
     results = {}
-    for kind in ("reentrant", "bare table", "branch"):
+    for kind in ("reentrant", "late reentrant", "bare table", "late sparse", "branch"):
         for accumulate in (1, 2):
             torch.manual_seed(0)
             model, optimizer = Awkward(kind), sgd(momentum=0.5, weight_decay=0.1)
@@ -142,3 +149,24 @@ def test_a_rank_waits_only_for_the_timeout(cli):
     limits = "trainer.collective_timeout=15", "data.rows=50"
     run = cli.attempt("strategy=ddp", "processes=2", sleeper, *limits)
     assert run.code == 1 and "15000ms" in run.err
+
+
+class SlowToStop(Callback):
+    def on_step(self, event):
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(600)
+
+
+@pytest.mark.slow
+def test_the_ranks_get_only_the_time_allowed_for_a_last_save(tmp_path):
+    slow = "+callbacks.slow._target_=tests.parallel.test_buckets.SlowToStop"
+    job = "strategy=ddp", "processes=1", "data.rows=50", "trainer.shutdown_timeout=1"
+    probe = "import sys, runpy, torch.distributed.elastic.multiprocessing.api as api\n"
+    probe += "close = api.PContext.close\n"
+    probe += "api.PContext.close = lambda *a, **k: print('seconds', *a[2:]) or close(*a, **k)\n"
+    probe += "runpy.run_module('trainer', run_name='__main__')"
+    done = python("-c", probe, *job, slow, cwd=tmp_path, check=False)
+    if hasattr(LaunchConfig, "shutdown_timeout"):
+        assert done.returncode == 143 and "seconds 1\n" in done.stdout
+    else:
+        assert "always allows 30 seconds" in done.stderr

@@ -19,17 +19,26 @@ def join_again_with_nccl(folder):
     dist.init_process_group("nccl", f"file://{folder}/store", rank=rank, world_size=ranks)
 
 
-def on_own_gpu(folder, shard):
+def on_own_gpu(folder, shard, cases=CASES, backend="torch"):
     own = [1, 0][dist.get_rank()]
     with simulate(2, allowed=[own]):
         join_again_with_nccl(folder)
-        return outcomes(folder, CASES, device_ids=[1, 0], strategy="ddp", shard=shard)
+        return outcomes(
+            folder, cases, device_ids=[1, 0], strategy="ddp", shard=shard, backend=backend
+        )
 
 
 @pytest.mark.parametrize("shard", [None, "tables", "all"])
 def test_each_rank_keeps_to_its_gpu_and_the_results_are_one_process_s(tmp_path, shard):
     expected = outcomes(tmp_path / "alone", CASES)
     assert_close(on_ranks(on_own_gpu, tmp_path, shard)[0], expected, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("shard", [None, "tables"])
+def test_with_triton_s_kernels(tmp_path, shard):
+    pytest.importorskip("triton")
+    found = on_ranks(on_own_gpu, tmp_path, shard, ["fm"], "triton")[0]
+    assert_close(found, outcomes(tmp_path / "alone", ["fm"]), atol=1e-5, rtol=1e-4)
 
 
 def test_a_table_that_overflows_one_gpu_trains_on_four(tmp_path):

@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -221,7 +222,13 @@ def refusals():
             return str(error)
         return "accepted"
 
-    used, other = MLP(30, 1), MLP(30, 1)
+    used, other, early, hooked = (MLP(30, 1) for _ in range(4))
+    made_early = optim.SGD(early.parameters())
+    hooked.first.weight.register_hook(torch.neg)
+    experts, layers = MLP(30, 1), MLP(30, 1)
+    experts.some = nn.ModuleList([nn.Linear(1, 1), nn.Linear(1, 1)])
+    layers.some = nn.ParameterList([torch.ones(2), torch.ones(2)])
+    rank, rows = dist.get_rank(), torch.tensor([1])
     return {
         "accepted": [attempt(model=used)],
         "sharded already": [attempt(model=used)],
@@ -229,6 +236,7 @@ def refusals():
             attempt(lambda model, _: model.first.weight.sum()),
             attempt(lambda model, _: model.first.weight[3] * 2),
             attempt(lambda model, _: torch.cat([model.first.weight])),
+            attempt(lambda model, _: setattr(model.first.weight, "data", None)),
             attempt(layout="dense"),
         ],
         "only this rank's rows": [attempt(lambda m, _: sum(p.sum() for p in m.parameters()))],
@@ -240,6 +248,13 @@ def refusals():
         "that it is given": [
             attempt(model=other, shard="all", optimizer=lambda _: optim.SGD(other.parameters()))
         ],
+        "make a new optimizer": [attempt(model=early, optimizer=lambda _: made_early)],
+        "gradient hook": [attempt(model=hooked), attempt(model=hooked, shard="all")],
+        "layer's own options": [attempt(lambda m, _: F.embedding(rows, m.first.weight).sum())],
+        "different blocks": [
+            attempt(lambda m, _: m.some[rank](torch.ones(1)).sum(), experts, shard="all")
+        ],
+        "different parameters": [attempt(lambda m, _: m.some[rank].sum(), layers, shard="all")],
         "fits no module": [attempt(shard="all", shard_blocks=["Block"])],
     }
 
@@ -249,16 +264,42 @@ def test_each_misuse_is_refused_by_name():
         assert all(expected in message for message in messages), (expected, messages)
 
 
-def peeking():
-    options = {"strategy": "ddp", "shard": "tables", "callbacks": [Peek()]}
+class Clamp(Callback):
+    def on_step(self, event):
+        with torch.no_grad():
+            event.model.rest[0].weight.clamp_(-0.01, 0.01)
+
+
+def with_callback(kind, shard):
+    options = {"strategy": "ddp", "shard": shard, "callbacks": [kind()]}
     trainer = Trainer(MLP(30, 1), Classification(), device_ids=[], **options)
     with pytest.raises((TrainerError, RuntimeError)) as error:
         trainer.fit(SparseLoader(dataset()))
     return str(error.value)
 
 
-def test_a_callback_that_reads_a_table_is_an_error_and_no_hang():
-    assert "Peek.on_run_start called a collective" in on_ranks(peeking)[0]
+def test_a_callback_that_reads_a_table_or_changes_a_share_is_an_error_and_no_hang():
+    assert "Peek.on_run_start called a collective" in on_ranks(with_callback, Peek, "tables")[0]
+    assert "Clamp.on_step changed a sharded" in on_ranks(with_callback, Clamp, "all")[0]
+
+
+class Freeze(Callback):
+    def on_step(self, event):
+        event.model.table.weight.requires_grad = event.step % 2 == 0
+
+
+def loaded_and_frozen_by_turns(**how):
+    torch.manual_seed(0)
+    options = {"callbacks": [Freeze()], "max_steps": 5, **how}
+    trainer = Trainer(Embedded(), Classification(), sgd(), [], **options)
+    trainer.model.load_state_dict(Embedded().state_dict())
+    trainer.fit(ids())
+    return trainer.predict(ids())
+
+
+def test_a_sharded_table_takes_whole_weights_and_can_be_frozen():
+    run = functools.partial(loaded_and_frozen_by_turns, strategy="ddp", shard="tables")
+    assert_close(on_ranks(run), [loaded_and_frozen_by_turns()] * 2)
 
 
 def bytes_in_a_step(make):

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
 Backward = Callable[[Tensor], None]
@@ -38,35 +39,63 @@ class Buckets:
         self._ddp: Any = DistributedDataParallel(
             self._holder, find_unused_parameters=True, init_sync=False
         )
-        self._may_overlap: bool | None = None  # Not known before a first backward pass.
+        # By the custom functions in a graph. Any of them might run a pass within the pass.
+        self._may_overlap: dict[frozenset[type], bool] = {frozenset(): True}
 
     def holds_just(self, parameters: Sequence[Tensor]) -> bool:
         return list(map(id, parameters)) == list(map(id, self.parameters))
 
-    def backward(self, loss: Tensor | None, run: Backward) -> None:
-        """`run` the backward pass, and leave the mean over ranks in each `.grad`."""
-        if loss is not None and not self._may_overlap:
-            with self._looking_for_nested_passes(loss):
-                run(loss)
+    def backward(self, loss: Tensor | None, run: Backward) -> dict[Tensor, Tensor]:
+        """`run` the backward pass, and leave the mean over ranks in each `.grad`.
+
+        Returns any sparse gradients, by parameter. DDP cannot take them, so they are left out.
+        """
+        sparse: dict[Tensor, Tensor] = {}
+
+        def set_aside(parameter: Tensor) -> None:
+            if (grad := parameter.grad) is not None and grad.is_sparse:
+                sparse[parameter] = grad + sparse[parameter] if parameter in sparse else grad
+                parameter.grad = None
+
+        functions = _custom_functions(loss)
+        if loss is not None and not self._may_overlap.get(functions):
+            self._may_overlap[functions] = self._is_single_pass(loss, run)
             loss = None
+        for parameter in self.parameters:
+            set_aside(parameter)
 
         # DDP knows only of the gradients that it has seen arrive, and not of those since cleared.
         has_gradient = [False, True, *(each.grad is not None for each in self.parameters)]
         self._ddp.reducer._get_local_used_map().copy_(torch.tensor(has_gradient, device="cpu"))
         self._holder.anchor.grad = None
-        run(self._ddp(loss))
+        with self._at_each_gradient(set_aside):
+            run(self._ddp(loss))
+        return sparse
 
-    @contextlib.contextmanager
-    def _looking_for_nested_passes(self, loss: Tensor) -> Iterator[None]:
-        """Reentrant checkpointing runs a pass within the pass, which DDP cannot follow."""
+    def _is_single_pass(self, loss: Tensor, run: Backward) -> bool:
+        """Run it to find out. DDP cannot follow nested ones, as of reentrant checkpointing."""
         passes: set[int] = set()
 
-        def note(_: Any) -> None:
+        def note(_: Tensor) -> None:
             passes.add(torch._C._current_graph_task_id())
 
+        with loss.register_hook(note), self._at_each_gradient(note):
+            run(loss)
+        return len(passes) == 1
+
+    @contextlib.contextmanager
+    def _at_each_gradient(self, hook: Callable[[Tensor], None]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
-            stack.enter_context(loss.register_hook(note))
             for parameter in self.parameters:
-                stack.enter_context(parameter.register_post_accumulate_grad_hook(note))
+                stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
             yield
-        self._may_overlap = len(passes) == 1
+
+
+def _custom_functions(loss: Tensor | None) -> frozenset[type]:
+    seen: set[Any] = {None}
+    waiting: list[Any] = [None if loss is None else loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [parent for parent, _ in node.next_functions]
+    return frozenset(type(node) for node in seen if isinstance(node, BackwardCFunction))

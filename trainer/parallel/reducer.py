@@ -30,30 +30,41 @@ class Reducer:
 
     def backward(self, loss: Tensor | None, run: Backward, parameters: Sequence[Tensor]) -> None:
         """`run` a step's last backward pass, and leave the mean over ranks in each `.grad`."""
-        trained = [each for each in parameters if each.requires_grad or each.grad is not None]
-        bucketed = self._choose_buckets(trained)
-        others = [each for each in trained if each not in bucketed]
+        bucketed = self._choose_buckets(parameters)
+        others = [each for each in parameters if each not in bucketed]
+        sparse: dict[Tensor, Tensor] = {}
         with contextlib.ExitStack() as stack:
             for weight in self._tables.keys() & others:
                 stack.enter_context(self._tables[weight].deferring())
             if self._buckets is not None:
-                self._buckets.backward(loss, run)
+                sparse = self._buckets.backward(loss, run)
             elif loss is not None:
                 run(loss)
-        if others:
-            self._reduce_afterwards(others)
+        if self._reduce_afterwards(others, has_more=bool(sparse)) and self._buckets:
+            self._add_sparse(self._buckets.parameters, sparse)
 
-    def _choose_buckets(self, trained: Sequence[Tensor]) -> Collection[Tensor]:
-        wanted = [p for p in trained if p.requires_grad and self._names.get(p) in self._bucketed]
+    def _add_sparse(self, bucketed: Sequence[Tensor], sparse: Mapping[Tensor, Tensor]) -> None:
+        """For a parameter whose gradient is dense in some steps, and sparse in others."""
+        dense = [each.grad for each in bucketed]
+        for parameter in bucketed:
+            parameter.grad = sparse.get(parameter)
+        self._reduce_afterwards(bucketed)
+        for parameter, grad in zip(bucketed, dense, strict=True):
+            if grad is not None:
+                parameter.grad = grad if parameter.grad is None else grad + parameter.grad
+
+    def _choose_buckets(self, parameters: Sequence[Tensor]) -> Collection[Tensor]:
+        wanted = [p for p in parameters if p.requires_grad and self._names.get(p) in self._bucketed]
         if not (self._buckets and self._buckets.holds_just(wanted)):
             self._buckets = None  # First, or there would be two sets of them.
             self._buckets = Buckets(wanted) if wanted else None
         return set(wanted)
 
-    def _reduce_afterwards(self, parameters: Sequence[Tensor]) -> None:
+    def _reduce_afterwards(self, parameters: Sequence[Tensor], has_more: bool = False) -> bool:
+        """Returns whether any rank `has_more`, which thus needs no collective of its own."""
         tables = [self._tables.get(each) or Table(each) for each in parameters]
-        own = torch.tensor([exchange.describe(table) for table in tables], device=CPU)
-        described = torch.stack(exchange.all_gather(own, self._hosts), dim=1).tolist()
+        own = torch.tensor([exchange.Form(has_more), *map(exchange.describe, tables)], device=CPU)
+        flags, *described = torch.stack(exchange.all_gather(own, self._hosts), dim=1).tolist()
         dense: dict[torch.dtype, list[Tensor]] = {}
         for table, listed in zip(tables, described, strict=True):
             weight, forms = table.weight, [exchange.Form(*each) for each in listed]
@@ -67,6 +78,7 @@ class Reducer:
                 self._bucketed.add(self._names[weight])
         for group in dense.values():
             _average_dense(group)
+        return any(map(any, flags))
 
     def state_dict(self) -> dict[str, Any]:
         """The order of a sum over three ranks or more depends on what shares its bucket."""

@@ -36,7 +36,7 @@ class Optimization:
         self.optimizer = make_optimizer(group_parameters(trainable, groups))
         check_options(self.optimizer, groups)
         if splits:
-            sharded.require_elementwise(self.optimizer)
+            sharded.check_optimizer(self.optimizer, parameters.values())
         self.mode = OptimizerMode(self.optimizer)
         closure = inspect.signature(self.optimizer.step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty

@@ -1,6 +1,6 @@
 """An optimizer whose parameters are shares: which can be one, and its state in a checkpoint."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,7 @@ from trainer.checkpoint.shares import SavedTensor, read_rows
 from trainer.errors import ConfigError
 from trainer.loop.step.mode import parameters_of
 from trainer.optim.base import LazyOptimizer
-from trainer.shares import Share, Split, is_distributed
+from trainer.shares import Share, Split
 
 Splits = Mapping[Tensor, Split]
 State = dict[str, Any]
@@ -19,16 +19,16 @@ _TORCH_NAMES = "SGD Adagrad Adam AdamW SparseAdam RMSprop Adamax NAdam RAdam Ada
 _ELEMENTWISE = (LazyOptimizer, *(getattr(torch.optim, name) for name in _TORCH_NAMES.split()))
 
 
-def require_elementwise(optimizer: Optimizer) -> None:
+def check_optimizer(optimizer: Optimizer, given: Iterable[Tensor]) -> None:
     if not isinstance(optimizer, _ELEMENTWISE):
         raise ConfigError(
             f"{type(optimizer).__name__} cannot be used with shard=, as it may need a whole "
             f"weight. Use one of trainer.optim, or torch's {_TORCH_NAMES.replace(' ', ', ')}."
         )
-    if any(map(is_distributed, parameters_of(optimizer))):
+    if not set(parameters_of(optimizer)) <= set(given):
         raise ConfigError(
-            "with shard=all, the optimizer's factory must use the parameters that it is given, "
-            "and not the model's. For groups, use param_groups."
+            "shard= replaces the model's parameters, so the optimizer's factory must make a new "
+            "optimizer from those that it is given. For groups, use param_groups."
         )
 
 

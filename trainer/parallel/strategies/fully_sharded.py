@@ -4,6 +4,7 @@ The optimizer gets plain parameters that share the memory of FSDP2's. So to it, 
 checkpoints they are shares like a table's, and nothing else has to know `DTensor`.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any, final
 
@@ -22,6 +23,8 @@ from trainer.placement import named_tensors, place, require_on
 from trainer.placement.devices import CPU
 from trainer.shares import BLOCKS, Split, is_distributed, local
 from trainer.tables import table_weights
+from trainer.tables.exchange import all_gather
+from trainer.tables.sharded import END, require_no_hooks
 
 
 @final
@@ -31,6 +34,8 @@ class FullyShardedStrategy(ShardedTablesStrategy):
         if names := list(lazy_modules.uninitialized(module)):
             raise ConfigError(f"shard=all needs the shape of {names[0]}; give its layer its sizes")
         blocks = choose_blocks(module.model, self.options.blocks)
+        for name, parameter in module.parameters_by_name().items():
+            require_no_hooks(name, parameter)
         self._shard_tables()
 
         # The dense parameters wait on the host, and go to the device a block at a time.
@@ -50,6 +55,9 @@ class FullyShardedStrategy(ShardedTablesStrategy):
         ignored: Any = kept_whole | self.splits.keys()
         for block in [*blocks, module]:
             fully_shard(block, mesh=mesh, reshard_after_forward=True, ignored_params=ignored)
+        for point, block in enumerate(blocks, start=END + 1):
+            # Ranks at different blocks of one shape would mix their weights, and in silence.
+            block.register_forward_pre_hook(functools.partial(self._meet, point), prepend=True)
         require_on(module, self.device)
 
         self._plain: dict[Tensor, nn.Parameter] = {}
@@ -57,6 +65,9 @@ class FullyShardedStrategy(ShardedTablesStrategy):
             plain = self._plain[parameter] = nn.Parameter(local(parameter), False)
             self.splits[plain] = Split(BLOCKS, len(parameter), self.rank, self.world_size)
         self._idle_loss: Tensor | None = None
+
+    def _meet(self, point: int, *_: Any) -> None:
+        self._lookups.meet(point)
 
     def parameters_by_name(self) -> dict[str, nn.Parameter]:
         self._follow_fsdp()
@@ -86,11 +97,21 @@ class FullyShardedStrategy(ShardedTablesStrategy):
     ) -> None:
         idle_loss, self._idle_loss = self._idle_loss, None
         super().backward(idle_loss if loss_sum is None else loss_sum, divisor, parameters, is_last)
-        if is_last:
-            self._follow_fsdp()
-            for parameter, plain in self._plain.items():
-                plain.grad = None if parameter.grad is None else local(parameter.grad)
-                parameter.grad = None
+        self._require_same_use()
+        self._follow_fsdp()
+        for parameter, plain in self._plain.items():
+            if parameter.grad is not None:
+                own, parameter.grad = local(parameter.grad), None
+                plain.grad = own if plain.grad is None else plain.grad.add_(own)
+
+    def _require_same_use(self) -> None:
+        """Or FSDP2 has just added up the gradients of different parameters."""
+        own = torch.tensor([each.grad is not None for each in self._plain], device=CPU)
+        if any(not torch.equal(own, theirs) for theirs in all_gather(own, self.hosts)):
+            raise ConfigError(
+                "the ranks' batches used different parameters, which FSDP2 cannot follow. Use "
+                "shard=tables, or make every batch use them all."
+            )
 
     def end_training(self) -> None:
         super().end_training()

@@ -1,15 +1,19 @@
 """`shard=tables`: as `strategy=ddp`, but each rank holds a share of every table's rows."""
 
+import contextlib
+import functools
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from trainer.batches import Shard
+from trainer.errors import ConfigError
 from trainer.parallel.strategies.distributed import DistributedStrategy
 from trainer.placement import named_tensors
+from trainer.shares import is_distributed
 from trainer.tables.sharded import Lookups, shard_tables
 
 log = logging.getLogger("trainer")
@@ -38,6 +42,21 @@ class ShardedTablesStrategy(DistributedStrategy):
     def _dry_run(self, shards: Sequence[Shard], predict: bool) -> None:
         with self._lookups.serving():
             super()._dry_run(shards, predict)
+
+    @contextlib.contextmanager
+    def rank_zero_only(self, owner: object, method: str) -> Iterator[None]:
+        before = [each._version for each in self._divided]
+        with super().rank_zero_only(owner, method):
+            yield
+        if self.world_size > 1 and before != [each._version for each in self._divided]:
+            raise ConfigError(
+                f"{type(owner).__name__}.{method} changed a sharded weight. Callbacks run on rank "
+                "0 alone, so only its rows changed. Do that in the optimizer, or leave out shard=."
+            )
+
+    @functools.cached_property
+    def _divided(self) -> list[Tensor]:
+        return [p for p in self.module.parameters() if p in self.splits or is_distributed(p)]
 
     def backward(
         self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool

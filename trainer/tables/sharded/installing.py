@@ -32,6 +32,7 @@ def shard_tables(
             _start_if_on_meta(layer)
             continue
         if weight not in shares:  # Or it is tied to an earlier layer's.
+            require_no_hooks(name, weight)
             split = Split(INTERLEAVED, len(weight), lookups.rank, lookups.ranks)
             if len(weight) > _MOST_ROWS * lookups.ranks:
                 raise ConfigError(f"{name} has over 2**31 rows for each rank; use more ranks")
@@ -83,17 +84,33 @@ def _give_memory(layer: nn.Module, but: Tensor | None = None) -> None:
 
 
 def _install(name: str, layer: Any, share: nn.Parameter, split: Split, lookups: Lookups) -> None:
-    options = {}
-    if isinstance(layer, nn.Embedding | nn.EmbeddingBag):
-        options = {"max_norm": layer.max_norm, "norm_type": layer.norm_type}
-        options["padding_idx"] = position_in(split.rows, layer.padding_idx)
-    table = ShardedTable(share, split, lookups, getattr(layer, "poolings", {}), options)
+    defaults: dict[str, Any] = {"padding_idx": None, "max_norm": None, "norm_type": 2.0}
+    options = {option: getattr(layer, option, value) for option, value in defaults.items()}
+    own_options = options | {"padding_idx": position_in(split.rows, options["padding_idx"])}
+    table = ShardedTable(share, split, lookups, getattr(layer, "poolings", {}), own_options)
     # In the same order, since an optimizer's saved state goes by position.
     for key, parameter in list(layer._parameters.items()):
         delattr(layer, key)
         layer.register_parameter(*((SHARE, share) if key == "weight" else (key, parameter)))
-    layer.weight = ShardedWeight(name, table)
+    layer.weight = ShardedWeight(name, table, options | {"sparse": True})
     layer.sharded_table = table
+    layer.register_load_state_dict_pre_hook(_take_own_rows)
+
+
+def _take_own_rows(layer: Any, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """So that `load_state_dict` takes the weights of an unsharded model."""
+    if (whole := state.pop(f"{prefix}weight", None)) is not None:
+        split = layer.sharded_table.split
+        is_fitting = len(whole) == split.height  # If not, torch will say so.
+        state[prefix + SHARE] = whole[split.rank :: split.ranks] if is_fitting else whole
+
+
+def require_no_hooks(name: str, parameter: Tensor) -> None:
+    if parameter._backward_hooks or parameter._post_accumulate_grad_hooks:
+        raise ConfigError(
+            f"{name} has a gradient hook, but sharding it leaves no whole gradient for that. "
+            "Remove the hook, or leave out shard=."
+        )
 
 
 def state_with_shares(module: nn.Module) -> dict[str, Any]:

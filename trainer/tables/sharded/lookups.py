@@ -18,7 +18,9 @@ from trainer.errors import ConfigError
 from trainer.placement.devices import CPU
 from trainer.tables.exchange import all_gather
 
-_FINISHED = 2**31  # In place of a service's number. Any real one comes first.
+# In a round each rank names a service's number, or else the point at which it waits.
+_FIRST_POINT = 2**31
+END = 0  # The point after the forward pass.
 
 
 class Request(NamedTuple):
@@ -88,10 +90,14 @@ class Lookups:
         self._made, self._is_serving = [], True
         try:
             yield
-            while self._round(_FINISHED, None) is not None:
-                pass
+            self.meet(END)
         finally:
             self._is_serving = False
+
+    def meet(self, point: int) -> None:
+        """In a forward pass, answer the other ranks until all have come to this point."""
+        while self._is_serving and self._round(_FIRST_POINT + point, None) is not None:
+            pass
 
     def ask(self, service: Service, request: Request) -> Tensor:
         """Each rank's answer, one after the other."""
@@ -107,13 +113,18 @@ class Lookups:
                 return served[1]
 
     def _round(self, wanted: int, request: Request | None) -> tuple[int, Tensor] | None:
-        """Serve the lowest-numbered service that any rank wants. None if all have finished."""
+        """Serve the lowest-numbered service that any rank wants. None if all are waiting."""
         nothing = Request([0] * self.ranks, 0, ())
         request = request or nothing
         header = [wanted, torch.is_grad_enabled(), request.rows, *request.counts]
         headers = torch.stack(all_gather(torch.tensor(header, device=CPU), self._hosts())).tolist()
         number = min(each[0] for each in headers)
-        if number == _FINISHED:
+        if number >= _FIRST_POINT:
+            if any(each[0] != number for each in headers):
+                raise ConfigError(
+                    "the ranks call different blocks of the model, as with experts or dropped "
+                    "layers, which FSDP2 cannot follow. Use shard=tables, or call every block."
+                )
             return None
 
         own = request if wanted == number else nothing

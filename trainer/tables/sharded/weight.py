@@ -1,5 +1,6 @@
 """What a sharded layer has in place of `weight`. It can be looked up in, but never read whole."""
 
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -22,11 +23,38 @@ class WholeWeightError(PlacementError, AttributeError):
 
 
 class ShardedWeight:
-    def __init__(self, name: str, table: ShardedTable) -> None:
-        self.name, self.table = name, table
+    name: str
+    table: ShardedTable
+    _options: Mapping[str, Any]
+
+    def __init__(self, name: str, table: ShardedTable, options: Mapping[str, Any]) -> None:
+        """`options` are those of torch's embedding functions with which the owners read it."""
         share = table.weight
-        self.shape = torch.Size([table.split.height, *share.shape[1:]])
-        self.dtype, self.device = share.dtype, share.device
+        shape = torch.Size([table.split.height, *share.shape[1:]])
+        vars(self).update(name=name, table=table, _options=options)
+        vars(self).update(shape=shape, dtype=share.dtype, device=share.device)
+
+    @property
+    def requires_grad(self) -> bool:
+        return self.table.weight.requires_grad
+
+    def requires_grad_(self, requires_grad: bool = True) -> "ShardedWeight":
+        self.table.weight.requires_grad_(requires_grad)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "requires_grad":
+            self.refuse()
+        self.requires_grad_(value)
+
+    def _table_for(self, called_with: Mapping[str, Any]) -> ShardedTable:
+        for name, value in self._options.items():
+            if called_with[name] != value:
+                raise WholeWeightError(
+                    f"{self.name} is sharded, and is read only with its layer's own options. Pass "
+                    f"{name}={value}, or call the layer."
+                )
+        return self.table
 
     def refuse(self, *_: Any) -> NoReturn:
         raise WholeWeightError(
@@ -46,9 +74,9 @@ class ShardedWeight:
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """torch's embedding layers arrive here, and so do subclasses that call their `forward`."""
         if func is F.embedding:
-            return _embedding(args[0], args[1].table)
+            return _embedding(args[0], args[1]._table_for(kwargs))
         if func is F.embedding_bag:
-            return _embedding_bag(args[0], args[1].table, **kwargs)
+            return _embedding_bag(args[0], args[1]._table_for(kwargs), **kwargs)
         for value in (*args, *(kwargs or {}).values()):
             for each in value if isinstance(value, list | tuple) else [value]:
                 if isinstance(each, cls):
