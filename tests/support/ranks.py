@@ -25,7 +25,7 @@ def on_ranks(function, *arguments, ranks=2):
             context.Process(target=_rank, args=(function, arguments, rank, ranks, folder))
             for rank in range(ranks)
         ]
-        deadline = time.monotonic() + 200
+        deadline = time.monotonic() + 900  # Three ranks on two busy cores are very slow.
         try:
             for child in children:
                 child.start()
