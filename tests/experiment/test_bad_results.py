@@ -91,7 +91,9 @@ def test_advice_for_a_model_that_is_too_large_fits(cli, monkeypatch):
     (cli.home / "rows").write_text("4 20000 150\n0 1:1\n1 2:1\n2 3:1\n3 19999:1\n")
     command = "data=libsvm", "data.train=rows", "task=multilabel", "trainer.max_epochs=1"
     message = cli.refusal(*command)
-    repairs = re.findall(r"with ([\w.]+=\w+)(?: '(.*?)')?", message)
+    on_one_device, sharded = message.split(", or divide it")
+    assert "strategy=ddp shard=tables" in sharded
+    repairs = re.findall(r"with ([\w.]+=\w+)(?: '(.*?)')?", on_one_device)
     assert len(repairs) == 2 and "150 outputs" in message
     for repair in repairs:
         cli(*command, *filter(None, repair))
