@@ -161,7 +161,7 @@ class Feed:
                     "skipped. The resume is exact if its order comes from the global generators."
                 )
                 next(itertools.islice(batches, self.taken - 1, None), None)
-            if self.strategy.world_size > 1:
+            if self.strategy.world_size > 1 and type(self.loader) not in (list, tuple):
                 batches = _with_own_generators(batches, randomness.capture())
         return batches
 

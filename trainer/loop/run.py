@@ -44,7 +44,7 @@ class Run:
 
     def __post_init__(self) -> None:
         self.tally = Tally(self.strategy, self.progress.train_sums)
-        self.stopping = Stopping(self.strategy, self.callbacks)
+        self.stopping = Stopping(self.strategy, self.callbacks, None)
         self.notices = Notices()
 
     def execute(self) -> dict[str, float]:
@@ -98,7 +98,8 @@ class Run:
 
     def _advance(self, until: int | None) -> bool:
         """Step until step `until`, a request to stop, or the epoch's end. Says if that ended."""
-        progress = self.progress
+        progress, freezing = self.progress, self.stepper.freezing
+        freezing.is_due = True  # Other hooks have run since the last step.
 
         def most_steps() -> int:
             wanted = self.callbacks.steps_until_wanted(progress.step) or sys.maxsize
@@ -112,7 +113,7 @@ class Run:
                     self._check_loss()
                 event = events.Step(progress.step, progress.epoch, *steps.last)
                 self.callbacks.notify("on_step", event)
-                self.stopping.agree()
+                freezing.is_due = self.stopping.agree(freezing.has_news())
                 self.saver.store.poll()
             if steps.has_ended_epoch:
                 progress.epoch += 1

@@ -1,4 +1,4 @@
-"""Requests to stop, from a signal or a callback, on which all ranks have to agree."""
+"""Requests to stop, from a signal, a callback or the clock, on which all ranks have to agree."""
 
 import math
 import signal
@@ -10,25 +10,38 @@ from trainer.loop.callbacks import Callbacks
 from trainer.parallel.strategies import Strategy
 
 # Ranks exchange one number and take the largest. A signal is its own plus `_CALLBACK`, and so wins.
-_NOTHING, _CALLBACK = 0, 1
+_NOTHING, _TIME, _CALLBACK = 0, 1, 2
 
 
 class Stopping:
-    def __init__(self, strategy: Strategy, callbacks: Callbacks) -> None:
+    def __init__(self, strategy: Strategy, callbacks: Callbacks, max_time: float | None) -> None:
         self.strategy, self.callbacks = strategy, callbacks
         self.signals = Signals()
+        self._deadline = time.monotonic() + (max_time or math.inf)
         self._request = _NOTHING
 
-    def agree(self) -> None:
-        """Every rank has to call this. The properties change only here."""
-        own = _CALLBACK if self.callbacks.asked_to_stop else _NOTHING
+    def agree(self, flag: bool = False) -> bool:
+        """Every rank has to call this. The properties change only here.
+
+        Returns whether any rank raised its `flag`, which thus needs no collective of its own.
+        """
+        self._request, is_raised = self.strategy.all_reduce_maxima([self._own_request(), int(flag)])
+        return bool(is_raised)
+
+    def _own_request(self) -> int:
         if self.signals.received:
-            own = _CALLBACK + self.signals.received
-        self._request = self.strategy.all_reduce_max(own)
+            return _CALLBACK + self.signals.received
+        if self.callbacks.asked_to_stop:
+            return _CALLBACK
+        return _TIME if time.monotonic() > self._deadline else _NOTHING
 
     @property
     def is_requested(self) -> bool:
         return self._request != _NOTHING
+
+    @property
+    def by_time(self) -> bool:
+        return self._request == _TIME
 
     @property
     def by_callback(self) -> bool:

@@ -62,6 +62,10 @@ class Reducer:
 
     def _reduce_afterwards(self, parameters: Sequence[Tensor], has_more: bool = False) -> bool:
         """Returns whether any rank `has_more`, which thus needs no collective of its own."""
+        if not parameters:  # Reducing is quicker than gathering.
+            flag = torch.tensor([int(has_more)], device=CPU)
+            dist.all_reduce(flag, group=self._hosts)
+            return bool(flag)
         tables = [self._tables.get(each) or Table(each) for each in parameters]
         own = torch.tensor([exchange.Form(has_more), *map(exchange.describe, tables)], device=CPU)
         flags, *described = torch.stack(exchange.all_gather(own, self._hosts), dim=1).tolist()

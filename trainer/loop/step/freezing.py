@@ -62,17 +62,19 @@ class Freezing:
         self._changed: dict[str, bool] = {}  # Each switch that has ever changed, as it is now.
         self._joined: list[list[str]] = []  # What has joined the optimizer, by turn.
         self._is_resumed = False
+        self.is_due = True  # Set on all ranks alike, whenever one of them may have news.
+
+    def has_news(self) -> bool:
+        return self._switches.read() != self._seen
 
     def update(self) -> bool:
         """Called before each step. True if the optimizer has new parameters."""
+        if not self.is_due:
+            return False
         if self._is_resumed:  # Again, as on_run_start may have frozen what was later unfrozen.
             self._switches.write(self._changed)
-        now = self._switches.read()
-        has_news = now != self._seen or self._is_resumed
-        if not self.strategy.all_reduce_max(int(has_news)):
-            return False
-        self._is_resumed = False
-        now = self.strategy.broadcast_object(now)
+        self.is_due = self._is_resumed = False
+        now = self.strategy.broadcast_object(self._switches.read())
         self._changed = self._changes(now)
         self._switches.write(now)
         self._seen = now

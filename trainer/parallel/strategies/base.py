@@ -107,8 +107,11 @@ class Strategy(abc.ABC):
         """In place, on the device."""
 
     @abc.abstractmethod
+    def all_reduce_maxima(self, numbers: list[int]) -> list[int]:
+        """For each place in the list, the largest of all ranks' numbers."""
+
     def all_reduce_max(self, number: int) -> int:
-        """The largest of all ranks' numbers."""
+        return self.all_reduce_maxima([number])[0]
 
     @abc.abstractmethod
     def all_gather_object(self, value: Any) -> list[Any]:

@@ -83,8 +83,8 @@ class DataParallelStrategy(Strategy):
     def all_reduce_sum(self, tensor: Tensor) -> None:
         """There is no other rank."""
 
-    def all_reduce_max(self, number: int) -> int:
-        return number
+    def all_reduce_maxima(self, numbers: list[int]) -> list[int]:
+        return numbers
 
     def all_gather_object(self, value: Any) -> list[Any]:
         return [value]

@@ -118,10 +118,10 @@ class DistributedStrategy(Strategy):
     def all_reduce_sum(self, tensor: Tensor) -> None:
         dist.all_reduce(tensor)
 
-    def all_reduce_max(self, number: int) -> int:
-        box = torch.tensor([number], device=CPU)
+    def all_reduce_maxima(self, numbers: list[int]) -> list[int]:
+        box = torch.tensor(numbers, device=CPU)
         dist.all_reduce(box, dist.ReduceOp.MAX, self.hosts)
-        return int(box)
+        return box.tolist()
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.world_size
