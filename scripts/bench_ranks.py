@@ -97,7 +97,7 @@ def dense(rank):
     options = {"strategy": "ddp", "optimizer": lambda params: torch.optim.SGD(params, lr=0.01)}
     rounds = [
         (by_hand(batches, rank)[0], ours(deep_mlp(), batches, **options)[0])
-        for _ in range(3 * ROUNDS)
+        for _ in range(9 * ROUNDS)
     ]
     if rank == 0:
         times = [f"{seconds * 1e3:.1f}" for seconds in np.median(rounds, axis=0)]

@@ -9,9 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
+
+from trainer.placement.devices import CPU
 
 Backward = Callable[[Tensor], None]
 
@@ -31,8 +34,8 @@ class _Holder(nn.Module):
 
 
 class Buckets:
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self.parameters = list(parameters)
+    def __init__(self, parameters: Sequence[Tensor], hosts: Any) -> None:
+        self.parameters, self._hosts = list(parameters), hosts
         self._holder = _Holder(parameters)
         # Looking for unused ones also keeps DDP from reordering its buckets after a step, which
         # would change the order of sums, and so the bits of a resumed run.
@@ -45,10 +48,10 @@ class Buckets:
     def holds_just(self, parameters: Sequence[Tensor]) -> bool:
         return list(map(id, parameters)) == list(map(id, self.parameters))
 
-    def backward(self, loss: Tensor | None, run: Backward) -> dict[Tensor, Tensor]:
+    def backward(self, loss: Tensor | None, run: Backward) -> dict[Tensor, Tensor] | None:
         """`run` the backward pass, and leave the mean over ranks in each `.grad`.
 
-        Returns any sparse gradients, by parameter. DDP cannot take them, so they are left out.
+        DDP cannot take sparse gradients. If any rank had one, this rank's are returned instead.
         """
         sparse: dict[Tensor, Tensor] = {}
 
@@ -66,11 +69,23 @@ class Buckets:
 
         # DDP knows only of the gradients that it has seen arrive, and not of those since cleared.
         has_gradient = [False, True, *(each.grad is not None for each in self.parameters)]
-        self._ddp.reducer._get_local_used_map().copy_(torch.tensor(has_gradient, device="cpu"))
+        self._ddp.reducer._get_local_used_map().copy_(torch.tensor(has_gradient, device=CPU))
         self._holder.anchor.grad = None
-        with self._at_each_gradient(set_aside):
+        count, counting = torch.zeros(1, device=CPU), []
+
+        def count_sparse() -> None:
+            count.fill_(len(sparse))
+            counting.append(dist.all_reduce(count, group=self._hosts, async_op=True))
+
+        with self._at_each_gradient(set_aside), self._before_waiting(count_sparse):
             run(self._ddp(loss))
-        return sparse
+        counting[0].wait()
+        return sparse if count else None
+
+    def _before_waiting(self, act: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
+        """Call it once all gradients exist, so that its time hides in DDP's wait for the sums."""
+        engine = torch.autograd.Variable._execution_engine
+        return self._holder.anchor.register_hook(lambda _: engine.queue_callback(act))
 
     def _is_single_pass(self, loss: Tensor, run: Backward) -> bool:
         """Run it to find out. DDP cannot follow nested ones, as of reentrant checkpointing."""

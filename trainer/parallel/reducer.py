@@ -32,7 +32,7 @@ class Reducer:
         """`run` a step's last backward pass, and leave the mean over ranks in each `.grad`."""
         bucketed = self._choose_buckets(parameters)
         others = [each for each in parameters if each not in bucketed]
-        sparse: dict[Tensor, Tensor] = {}
+        sparse = None
         with contextlib.ExitStack() as stack:
             for weight in self._tables.keys() & others:
                 stack.enter_context(self._tables[weight].deferring())
@@ -40,7 +40,9 @@ class Reducer:
                 sparse = self._buckets.backward(loss, run)
             elif loss is not None:
                 run(loss)
-        if self._reduce_afterwards(others, has_more=bool(sparse)) and self._buckets:
+        if others:
+            self._reduce_afterwards(others)
+        if sparse is not None and self._buckets:
             self._add_sparse(self._buckets.parameters, sparse)
 
     def _add_sparse(self, bucketed: Sequence[Tensor], sparse: Mapping[Tensor, Tensor]) -> None:
@@ -57,18 +59,13 @@ class Reducer:
         wanted = [p for p in parameters if p.requires_grad and self._names.get(p) in self._bucketed]
         if not (self._buckets and self._buckets.holds_just(wanted)):
             self._buckets = None  # First, or there would be two sets of them.
-            self._buckets = Buckets(wanted) if wanted else None
+            self._buckets = Buckets(wanted, self._hosts) if wanted else None
         return set(wanted)
 
-    def _reduce_afterwards(self, parameters: Sequence[Tensor], has_more: bool = False) -> bool:
-        """Returns whether any rank `has_more`, which thus needs no collective of its own."""
-        if not parameters:  # Reducing is quicker than gathering.
-            flag = torch.tensor([int(has_more)], device=CPU)
-            dist.all_reduce(flag, group=self._hosts)
-            return bool(flag)
+    def _reduce_afterwards(self, parameters: Sequence[Tensor]) -> None:
         tables = [self._tables.get(each) or Table(each) for each in parameters]
-        own = torch.tensor([exchange.Form(has_more), *map(exchange.describe, tables)], device=CPU)
-        flags, *described = torch.stack(exchange.all_gather(own, self._hosts), dim=1).tolist()
+        own = torch.tensor([exchange.describe(table) for table in tables], device=CPU)
+        described = torch.stack(exchange.all_gather(own, self._hosts), dim=1).tolist()
         dense: dict[torch.dtype, list[Tensor]] = {}
         for table, listed in zip(tables, described, strict=True):
             weight, forms = table.weight, [exchange.Form(*each) for each in listed]
@@ -82,7 +79,6 @@ class Reducer:
                 self._bucketed.add(self._names[weight])
         for group in dense.values():
             _average_dense(group)
-        return any(map(any, flags))
 
     def state_dict(self) -> dict[str, Any]:
         """The order of a sum over three ranks or more depends on what shares its bucket."""
