@@ -54,8 +54,16 @@ trainer:
   backend: auto
   collective_timeout: null
   shutdown_timeout: null
+  max_time: null
+  limit_batches: null
+  sanity_batches: 2
+  keep_best: 1
+  save_frozen_once: false
+  ema_decay: null
+  deterministic: false
 
 param_groups: []
+optimizers: {}
 callbacks: {}
 
 hydra:

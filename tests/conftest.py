@@ -6,6 +6,7 @@ import pytest
 import torch
 
 torch.set_num_threads(1)
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = os.environ["HF_HUB_DISABLE_TELEMETRY"] = "true"
 
 
 def pytest_addoption(parser):

@@ -1,7 +1,7 @@
 """What callbacks see. Events are read-only and hold no reference to the trainer."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,9 +15,10 @@ Hook = TypeVar("Hook", bound=Callable[..., Any])
 class Event:
     """These are no fields, so that printing or copying an event does not take in the model."""
 
-    __slots__ = ("model", "optimizer")
+    __slots__ = ("model", "optimizer", "optimizers")
     model: nn.Module
-    optimizer: torch.optim.Optimizer
+    optimizer: torch.optim.Optimizer  # The first of several; in `Gradients`, the one to step.
+    optimizers: Mapping[str, torch.optim.Optimizer]  # Empty unless they have names.
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +28,15 @@ class RunStart(Event):
     total_steps: int | None
     history: tuple[Metrics, ...]  # The rows of evaluations made before resuming.
     folder: Path | None
+    rank: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Gradients(Event):
+    """They are in `.grad`: summed over batches and ranks, unscaled, and not yet clipped."""
+
+    step: int  # The one that is being taken.
+    epoch: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,12 +60,13 @@ class Evaluation(Event):
     metrics: Metrics  # On the validation data; empty if there is none.
     row: Metrics  # The row of history.csv: step, epoch, lr, train_* and val_*.
     is_best: bool
+    speed: Metrics = field(default_factory=dict, compare=False)  # Since the last evaluation.
 
 
 @dataclass(frozen=True, slots=True)
 class RunEnd(Event):
     step: int
-    reason: str  # max_epochs, max_steps, early_stopping, callback, signal or error.
+    reason: str  # max_epochs, max_steps, max_time, early_stopping, callback, signal or error.
     best_step: int | None
     history: tuple[Metrics, ...]
 
@@ -70,9 +81,14 @@ def samples_steps(on_step: Hook) -> Hook:
 
 
 class Callback:
-    """Observes a run, on rank 0. Returning True from a step or an evaluation asks it to stop."""
+    """Follows a run. Returning True from a step or an evaluation asks it to stop."""
+
+    every_rank = False  # Otherwise it runs on rank 0 alone.
 
     def on_run_start(self, event: RunStart) -> None:
+        pass
+
+    def on_gradients(self, event: Gradients) -> None:
         pass
 
     @samples_steps

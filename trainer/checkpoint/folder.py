@@ -1,16 +1,17 @@
-"""The checkpoints of a run: `last.pt`, the one before it, and the best."""
+"""The checkpoints of a run: `last.pt`, the one before it, and the best or the best few."""
 
 import functools
 import itertools
 import logging
+import re
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
-from trainer.checkpoint import checksum, sealed, share_sets
+from trainer.checkpoint import checksum, companions, frozen, sealed, share_sets
 from trainer.checkpoint.shares import ShareSet
 from trainer.checkpoint.storage import pack, read_on_host
 from trainer.errors import CheckpointError
@@ -20,6 +21,7 @@ from trainer.placement import map_tensors
 log = logging.getLogger("trainer")
 Content = dict[str, Any]
 _RECORDS = ("config.yaml", "run.json", "history.csv", "metrics.json", "curves.png")
+_KEPT = re.compile(r"best-at-step-([1-9][0-9]*)\.pt")
 _SUMMARY = ("config", "reader", "sizes", "changes", "balanced_weights", "step", "progress")
 
 
@@ -95,23 +97,40 @@ class Checkpoints:
             )
 
     def clear_partial_files(self) -> None:
-        for leftover in self.folder.glob(f".*{sealed.PARTIAL}"):
-            leftover.unlink()
+        for folder in (self.folder, self.folder / "frozen"):
+            for leftover in folder.glob(f".*{sealed.PARTIAL}"):
+                leftover.unlink()
 
-    def save(self, packed: Content, is_best: bool = False) -> None:
-        """Write what `pack` has made."""
+    def kept_file(self, step: int) -> Path:
+        return self.folder / f"best-at-step-{step}.pt"
+
+    def kept(self) -> dict[int, Path]:
+        """The files of `trainer.keep_best`, by step."""
+        found = (_KEPT.fullmatch(file.name) for file in self.folder.glob("*.pt"))
+        return {int(each[1]): self.folder / each[0] for each in found if each}
+
+    def save(self, packed: Content, is_best: bool = False, keep: Collection[int] = ()) -> None:
+        """Write what `pack` has made. `keep` has the steps of the best few, if those are kept."""
         self._require_in_place()
+        files = [self.best] if is_best else []
+        if keep and packed["step"] in keep:
+            files.append(self.kept_file(packed["step"]))
         try:
-            if is_best:  # First, so that last.pt never tells of a best.pt that is not there.
-                sealed.write(packed, self.best)
-                sealed.copy(self.best, self.last, before_replace=self._keep_previous)
+            # last.pt comes last, so that it never tells of a file that is not there.
+            if files:
+                sealed.write(packed, files[0])
+                for file in files[1:]:
+                    sealed.copy(files[0], file)
+                sealed.copy(files[0], self.last, before_replace=self._keep_previous)
             else:
                 sealed.write(packed, self.last, before_replace=self._keep_previous)
         except CheckpointError:
             self._require_in_place()  # It may have gone in mid-write.
             raise
         self._has_saved = True
-        share_sets.remove_unused(self.folder)
+        for step in self.kept().keys() - keep if keep else ():
+            self.kept_file(step).unlink()
+        companions.remove_unused(self.folder)
 
     def new_share_sets(self, ranks: int, is_best: bool) -> list[ShareSet]:
         """One for `last.pt`, and one for `best.pt`, so that damage to one spares the other."""
@@ -119,15 +138,23 @@ class Checkpoints:
         first = share_sets.create(self.folder, ranks)
         return [first, share_sets.create(self.folder, ranks, first.save)] if is_best else [first]
 
-    def save_sharded(self, content: Mapping[str, Any], sets: Sequence[ShareSet]) -> None:
+    def save_sharded(
+        self, content: Mapping[str, Any], sets: Sequence[ShareSet], keep: Collection[int]
+    ) -> None:
         """Once every rank has written its files into the `new_share_sets`."""
         for best in sets[1:]:
             self.save_best(pack(share_sets.naming(content, best)))
-        self.save(pack(share_sets.naming(content, sets[0])))
+        self.save(pack(share_sets.naming(content, sets[0])), keep=keep)
 
     def pack_copy(self, content: Mapping[str, Any]) -> Content:
         """As `pack`, for content that was read from a checkpoint and is to be saved here."""
         return pack(share_sets.with_own_copy(content, self.folder))
+
+    def without_frozen(
+        self, content: Mapping[str, Any], modules: Mapping[str, nn.Module]
+    ) -> Mapping[str, Any]:
+        self._require_in_place()
+        return frozen.write_apart(content, modules, self.folder)
 
     def _require_in_place(self) -> None:
         for folder in (self.run, self.folder):
@@ -154,7 +181,7 @@ class Checkpoints:
             for record in filter(Path.exists, (self.run / each for each in _RECORDS)):
                 shutil.copy2(record, other.run)
             for file in filter(Path.exists, {self.best, *files}):
-                share_sets.copy_set_of(file, other.folder)
+                companions.copy_companions(file, other.folder)
             if self.best.exists() and self.best not in files:
                 shutil.copy2(self.best, other.best)
             for file in files:

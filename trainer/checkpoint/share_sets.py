@@ -1,14 +1,12 @@
-"""Writing, copying and clearing away the sets of shares in a run's folder."""
+"""Writing and copying the sets of shares in a run's folder."""
 
-import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from trainer.checkpoint import sealed
-from trainer.checkpoint.checksum import DamagedError
-from trainer.checkpoint.shares import FOLDER, NAME, SavedTensor, ShareSet
-from trainer.checkpoint.storage import RESERVED, map_divided, pack
+from trainer.checkpoint.shares import SavedTensor, ShareSet
+from trainer.checkpoint.storage import map_divided, pack
 from trainer.errors import CheckpointError
 from trainer.output import writing
 from trainer.shares import Share
@@ -62,32 +60,3 @@ def with_own_copy(content: Content, checkpoints: Path) -> Content:
     for rank in range(source.ranks):
         sealed.copy(source.file(rank), target.file(rank))
     return naming(content, target)
-
-
-def copy_set_of(file: Path, checkpoints: Path) -> None:
-    """Before the file itself goes to that folder."""
-    if not (file.parent / FOLDER).is_dir() or not (name := _set_named_by(file)):
-        return
-    if (source := file.parent / FOLDER / name).is_dir():
-        shutil.copytree(source, checkpoints / FOLDER / name, dirs_exist_ok=True)
-
-
-def remove_unused(checkpoints: Path) -> None:
-    """Those that no checkpoint in the folder names, be it a user's copy."""
-    if not (checkpoints / FOLDER).is_dir():
-        return
-    try:
-        used = {_set_named_by(file) for file in checkpoints.glob("*.pt")}
-    except CheckpointError:  # A file that cannot be read just now may name any of them.
-        return
-    for folder in (checkpoints / FOLDER).iterdir():
-        if NAME.fullmatch(folder.name) and folder.name not in used:
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _set_named_by(file: Path) -> str | None:
-    try:
-        name = sealed.read(file, mapped=True)[RESERVED].get("shares")
-    except DamagedError:
-        return None
-    return name if isinstance(name, str) and NAME.fullmatch(name) else None

@@ -2,7 +2,8 @@
 
 import copy
 import os
-from collections import Counter, OrderedDict
+import re
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, wait
 from pathlib import Path
@@ -12,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.checkpoint import sealed
+from trainer.checkpoint.checksum import DamagedError
 from trainer.checkpoint.shares import MARK, SavedTensor, ShareSet
 from trainer.errors import CheckpointError, PlacementError
 from trainer.placement import Placement
@@ -20,7 +22,8 @@ from trainer.placement.memory import prefer_huge_pages
 from trainer.shares import Share
 
 RESERVED = "__trainer__"
-VERSION = 2  # Only a sharded checkpoint has it. Any other keeps to format 1.
+VERSION = 3  # A checkpoint has the lowest format that holds it: 1, unless it names other files.
+FROZEN = "__frozen__"  # In content to be packed, the name of the file with its frozen weights.
 _PLAIN = (type(None), bool, int, float, complex, str, torch.device, torch.dtype, torch.Size)
 
 
@@ -148,6 +151,8 @@ def pack(content: Mapping[str, Any], independent: bool = False) -> dict[str, Any
         return done[tensor]
 
     packed = _walk(to_host, content if isinstance(content, dict) else dict(content))
+    if FROZEN in packed:
+        header.update(version=3, frozen=packed.pop(FROZEN))
     packed[RESERVED] = header
     return packed
 
@@ -183,7 +188,41 @@ def read_on_host(path: Path, mapped: bool = False) -> tuple[dict[str, Any], list
         for rank in range(shares.ranks):
             shares.open(rank)
         _read_marks(content, shares)
+    if "frozen" in header:
+        return content, _add_frozen(content, header, path, mapped)
     return content, header["devices"]
+
+
+def frozen_file(checkpoints: Path, name: Any) -> Path:
+    if not (isinstance(name, str) and re.fullmatch("[0-9a-f]{32}", name)):
+        raise DamagedError(f"a checkpoint in {checkpoints} names its frozen weights {name!r}")
+    return checkpoints / "frozen" / f"{name}.pt"
+
+
+def _add_frozen(
+    content: dict[str, Any], header: dict[str, Any], path: Path, mapped: bool
+) -> list[dict[str, Any]]:
+    """Put them back into the content. Returns the records of all its tensors, in their order."""
+    file = frozen_file(path.resolve().parent, header["frozen"])
+    if not file.exists():
+        raise DamagedError(
+            f"{file} is missing. {path.name} was saved with trainer.save_frozen_once, so it needs "
+            "the folder frozen/ beside it."
+        )
+    frozen = sealed.read(file, mapped)
+    if frozen.get("name") != header["frozen"]:
+        raise DamagedError(f"{file} holds other weights than its name says. Restore it.")
+    for part in frozen.keys() - {"name", RESERVED}:
+        content[part].update(frozen[part])
+
+    by_path = defaultdict(list)
+    for record in header["devices"]:
+        by_path[record["path"]].append(record)
+    for record in frozen[RESERVED]["devices"]:  # Negative, as both files count storages from 0.
+        by_path[record["path"]].append(record | {"storage": -1 - record["storage"]})
+    records: list[dict[str, Any]] = []
+    _walk(lambda _, where: records.append(by_path[where].pop(0)), content)
+    return records
 
 
 def _read_marks(node: dict[Any, Any], shares: ShareSet) -> None:

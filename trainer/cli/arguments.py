@@ -139,13 +139,21 @@ class Arguments:
         for each in self.overrides:
             key, text = each.key_or_group, str(each.input_line)
             is_group = key in self.groups and not isinstance(_plain(each), dict)
-            if is_group and (CONF / key).is_dir() and not self.has_own_base:
+            if is_group and key == "logger" and isinstance(_plain(each), list):
+                texts += _several_loggers(_plain(each))
+            elif is_group and (CONF / key).is_dir() and not self.has_own_base:
                 texts.append(text.lstrip("+"))
             elif is_group or each.is_delete() or key.startswith("hydra") or each.package:
                 texts.append(text)
             else:
                 texts.append(f"++{text.lstrip('+')}")
         return texts
+
+
+def _several_loggers(names: list[str]) -> list[str]:
+    """Hydra would merge them into one. So the first is the logger, and the rest are callbacks."""
+    first, *rest = names or ["null"]
+    return [f"logger={first}", *(f"+logger@callbacks.{name}={name}" for name in rest)]
 
 
 def _plain(override: Override) -> Any:

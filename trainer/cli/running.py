@@ -35,24 +35,25 @@ def run_in_sweep(composed: DictConfig, folder: Path) -> float | None:
     local_gpus.restore(hydra.launcher.get("gpus_per_node"))
     sweep_folder = Path(hydra.runtime.cwd, hydra.sweep.dir)
     goal = getattr(hydra.sweeper.get("direction"), "name", None)  # Only Optuna's has one.
+    worst = -math.inf if goal == "maximize" else math.inf
     try:
-        return _run_on_record(
-            composed, JobFile(folder, typed_overrides(hydra), sweep_folder), goal
-        ).score
+        file = JobFile(folder, typed_overrides(hydra), sweep_folder)
+        score = _run_on_record(composed, file, goal).score
+        return worst if goal and score is None else score
     except Exception as error:
         # Optuna would give up the whole sweep at an exception, so a failure is the worst score.
         is_mistake = isinstance(error, TrainerError)
         print(
             printable(f"Error: {error}") if is_mistake else traceback.format_exc(), file=sys.stderr
         )
-        return -math.inf if goal == "maximize" else math.inf
+        return worst
 
 
 def _run_on_record(composed: DictConfig, file: JobFile, goal: str | None = None) -> Outcome:
     try:
         outcome = _run(composed, file.path.parent)
         direction = outcome.monitor.direction if outcome.monitor else None
-        if goal and direction != _DIRECTIONS[goal]:
+        if goal and outcome.is_finished and direction != _DIRECTIONS[goal]:
             raise ConfigError(
                 f"hydra.sweeper.direction={goal}, but the run's goal is "
                 f"{outcome.monitor or 'none'}; make the two agree, and keep some validation data"
@@ -63,7 +64,7 @@ def _run_on_record(composed: DictConfig, file: JobFile, goal: str | None = None)
     except Exception as error:
         file.record(None, (str(error).strip().splitlines() or [type(error).__name__])[-1])
         raise
-    file.record(outcome)
+    file.record(outcome, None if outcome.is_finished else "stopped at trainer.max_time")
     return outcome
 
 
@@ -78,12 +79,17 @@ def _run(composed: DictConfig, folder: Path) -> Outcome:
     may_inherit = plain.get("resume") is not None or plain.get("checkpoint") is not None
     given = what_was_given(hydra, looks_in_files=may_inherit)
     try:
-        return run(plain, folder, given, Path(hydra.runtime.cwd))
+        outcome = run(plain, folder, given, Path(hydra.runtime.cwd))
     except Interrupted:
-        if global_rank() == 0 and Checkpoints(folder).can_resume():
-            named = allowing([*own_code(plain).values(), *plain.get("allow", ())])
-            command = shlex.join(
-                ["python", "-m", "trainer", f"resume={quoted(str(folder))}", *named]
-            )
-            print(f"Stopped by a signal. Continue with:\n  {command}", file=sys.stderr)
+        _say_how_to_continue("Stopped by a signal", plain, folder)
         raise
+    if not outcome.is_finished:
+        _say_how_to_continue("The run is saved, but not finished", plain, folder)
+    return outcome
+
+
+def _say_how_to_continue(news: str, plain: dict[str, Any], folder: Path) -> None:
+    if global_rank() == 0 and Checkpoints(folder).can_resume():
+        named = allowing([*own_code(plain).values(), *plain.get("allow", ())])
+        command = shlex.join(["python", "-m", "trainer", f"resume={quoted(str(folder))}", *named])
+        print(f"{news}. Continue with:\n  {command}", file=sys.stderr)

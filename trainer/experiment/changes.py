@@ -8,6 +8,7 @@ from typing import Any
 from trainer import tree
 from trainer.errors import ConfigError
 from trainer.experiment import components
+from trainer.experiment.data import named_sets
 from trainer.experiment.inheritance import ABSENT, assign, flatten
 from trainer.experiment.schema import Config, parse
 from trainer.loop.progress import Progress
@@ -22,7 +23,9 @@ _FREE = (
     *("shard", "shard_blocks"),
     *("data.train", "data.val", "data.test", "data.resident", "data.num_workers"),
     *("trainer.checkpoint_every", "trainer.compile", "trainer.backend", "logger", "callbacks"),
-    *("trainer.collective_timeout", "trainer.shutdown_timeout"),
+    *("trainer.collective_timeout", "trainer.shutdown_timeout", "trainer.max_time"),
+    *("trainer.sanity_batches", "trainer.keep_best", "trainer.save_frozen_once"),
+    "trainer.deterministic",
 )
 _FREE_GROUPS = ("logger.", "callbacks.", "task.metrics", "data.test.")
 _LIMITS = {  # By the reason for stopping that each gives.
@@ -61,11 +64,11 @@ def undo_untrue_changes(
     progress = Progress.of(resumed)
     latest = [each for each in all_changes(config, resumed) if each["step"] == progress.step]
     limits_shape = progress.has_passed_a_limit(config.trainer) or _schedules_by_length(config)
-    untrue = [
-        change
-        for change in latest
-        if (limits_shape if change["key"] in _LIMITS.values() else not _is_free(change["key"]))
-    ]
+
+    def shapes_weights(key: str) -> bool:
+        return limits_shape if key in _LIMITS.values() else not _is_free(key, config)
+
+    untrue = [change for change in latest if shapes_weights(change["key"])]
     if untrue and in_sweep:
         raise ConfigError(
             f"{folder} holds a run with {_describe(untrue)}. A sweep does not go on with other "
@@ -108,10 +111,11 @@ def _undone(config: Config, changes: list[Change]) -> dict[str, Any]:
 
 def _schedules_by_length(config: Config) -> bool:
     """Whether the limits set the learning rate of every step, as under a cosine schedule."""
-    if config.scheduler is None or config.scheduler.get("total_steps") is not None:
-        return False
-    return "total_steps" in components.parameters_of(
-        components.locate(config.scheduler, "scheduler")
+    own = [each.get("scheduler") for each in config.optimizers.values() if isinstance(each, dict)]
+    return any(
+        "total_steps" in components.parameters_of(components.locate(node, "scheduler"))
+        for node in (config.scheduler, *own)
+        if isinstance(node, dict) and node.get("total_steps") is None
     )
 
 
@@ -125,7 +129,9 @@ def _are_same(key: str, old: Any, new: Any) -> bool:
     return old == new
 
 
-def _is_free(key: str) -> bool:
+def _is_free(key: str, config: Config) -> bool:
+    if key in (f"data.val.{name}" for name in named_sets(config.data.val)):
+        return True
     return key in _FREE or key.startswith(_FREE_GROUPS)
 
 

@@ -22,12 +22,23 @@ def check_data(data: Data) -> None:
     if isinstance(kind, type) and issubclass(kind, Reader):
         for part in PARTS:
             source = getattr(data, part)
-            if isinstance(source, dict):
-                raise ConfigError(f"data.{part} is {source}; give a path, or use data=torch")
-            if isinstance(source, list):
-                setattr(data, part, [_absolute(path) for path in source])
+            if part == "val" and (sets := named_sets(source)):
+                data.val = {name: _paths(each, f"val.{name}") for name, each in sets.items()}
             elif source is not None:
-                setattr(data, part, _absolute(source))
+                setattr(data, part, _paths(source, part))
+
+
+def named_sets(val: Any) -> dict[str, Any]:
+    """The sources in `data.val`, if it is a dict of several. One that is null is left out."""
+    if not isinstance(val, dict) or "_target_" in val:
+        return {}
+    return {str(name): source for name, source in val.items() if source is not None}
+
+
+def _paths(source: Any, part: str) -> str | list[str]:
+    if isinstance(source, dict):
+        raise ConfigError(f"data.{part} is {source}; give a path, or use data=torch")
+    return [_absolute(path) for path in source] if isinstance(source, list) else _absolute(source)
 
 
 def _absolute(path: Any) -> str:
@@ -48,21 +59,25 @@ class Datasets:
     def __init__(self, config: Config) -> None:
         self.data, self.seed, self.reader = config.data, config.seed, make_reader(config)
 
-    def training(self, encoding: Mapping[str, Any] | None = None) -> tuple[Any, Any]:
-        """The training and validation sets. It fits the reader, unless given a state to keep."""
+    def training(self, encoding: Mapping[str, Any] | None = None) -> dict[str, Any]:
+        """`train`, and `val` or each `val.NAME`. It fits the reader, unless given a state."""
         data, source = self.data, self._source("train")
         split = Holdout(data.val_fraction if data.val is None else 0, data.val_split, self.seed)
         if encoding is None:
             train, val = self.reader.fit(source, split)
         else:
             train, val = self.reader.fit_like(encoding, source, split)
-        return train, val if data.val is None else self.read("val")
+        if data.val is None:
+            return {"train": train} | ({} if val is None else {"val": val})
+        parts = [f"val.{name}" for name in named_sets(data.val)] or ["val"]
+        return {"train": train} | {part: self.read(part) for part in parts}
 
     def read(self, part: str, labelled: bool = True) -> Any:
         return self.reader.read(self._source(part), labelled=labelled)
 
     def _source(self, part: str) -> Any:
-        source = getattr(self.data, part)
+        key, _, name = part.partition(".")
+        source = named_sets(self.data.val)[name] if name else getattr(self.data, key)
         if source is None:
             example = "._target_=my_data.Rows" if isinstance(self.reader, TorchData) else "=FILE"
             raise ConfigError(f"data.{part} is not set; add data.{part}{example}")

@@ -10,6 +10,7 @@ from trainer.loop.monitor import Monitor
 class Outcome:
     metrics: dict[str, dict[str, float]] = field(default_factory=dict)  # Under "val" and "test".
     monitor: Monitor | None = None
+    is_finished: bool = True  # False at `trainer.max_time`.
 
     @property
     def score(self) -> float | None:

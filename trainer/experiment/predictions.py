@@ -30,7 +30,9 @@ def labels_for(scores: Tensor, task: Task, classes: Sequence[Any] | None) -> Any
 
 def _scores_classes(scores: Tensor, task: Task, classes: Sequence[Any] | None) -> bool:
     has_one_each = classes is not None and scores.shape[1:] == (len(classes),)
-    return isinstance(task, Classification) or (task.labels == "classes" and has_one_each)
+    is_classifier = isinstance(task, ModelLoss) and task.classifier
+    is_bundled = isinstance(task, Classification) or is_classifier
+    return is_bundled or (task.labels == "classes" and has_one_each)
 
 
 def prediction_rows(
@@ -51,10 +53,10 @@ def prediction_rows(
 
 
 def _explain(header: list[str], task: Task) -> None:
-    if isinstance(task, ModelLoss):
+    if isinstance(task, ModelLoss) and not task.classifier:
         log.warning(
             "The numbers in predictions.csv are the model's own outputs. For a classifier they are "
-            "logits, one for each class, and neither labels nor probabilities."
+            "logits, one for each class; task.classifier=true gives labels and probabilities."
         )
     if len(header) > MANY_CLASSES and header[1].startswith("score_"):
         log.warning(

@@ -57,6 +57,7 @@ class Config:
     optimizer: Component | None = None
     scheduler: Component | None = None
     param_groups: list[Any] = field(default_factory=list)
+    optimizers: dict[str, Any] = field(default_factory=dict)
     logger: Component | None = None
     callbacks: dict[str, Any] = field(default_factory=dict)
     trainer: Settings = field(default_factory=Settings)

@@ -29,9 +29,10 @@ PARAMETERS = {
         "label_separator ngrams char_ngrams min_count weighting hash_features roles classes rules"
     ),
     "trainer.readers.TorchData": "labels num_workers collate_fn",
+    "trainer.reporting.MLflow": "uri experiment name every",
     "trainer.reporting.TensorBoard": "every",
     "trainer.tasks.Classification": "class_weights metrics",
-    "trainer.tasks.ModelLoss": "label_key ignore_index shifted metrics",
+    "trainer.tasks.ModelLoss": "label_key ignore_index shifted metrics classifier",
     "trainer.tasks.Multilabel": "class_weights metrics",
     "trainer.tasks.Regression": "target_mean target_scale metrics",
 }

@@ -48,6 +48,7 @@ def _names_code(key: str) -> bool:
 def _needs_no_trust(key: str, target: str) -> bool:
     """This project's components, and torch's own optimizers and schedulers in their places."""
     module, _, name = target.rpartition(".")
+    key = re.sub(r"^optimizers\.[^.]+\.", "", key)
     found: Any = None
     if (key, module) == ("optimizer._target_", "torch.optim"):
         found, kind = getattr(torch.optim, name, None), torch.optim.Optimizer

@@ -78,7 +78,7 @@ def warn_if_no_better(
     history: Sequence[Mapping[str, float]],
 ) -> None:
     train, last = datasets["train"], history[-1]
-    losses = {part: values["loss"] for part, values in metrics.items() if values}
+    losses = {part: metrics[part]["loss"] for part in metrics if metrics[part] and part in datasets}
     losses["train"] = last.get("train_loss", np.nan)
     part, loss = next(iter(losses.items()))
     goal, training_goal = (

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from trainer.loop.step import Optimization
+from trainer.loop.step import Optimizers
 from trainer.notices import Notices
 from trainer.parallel.strategies import Strategy
 
@@ -13,8 +13,8 @@ _ROUNDING = 1e-4  # Unlike GPUs need not agree to the bit.
 
 
 class Audit:
-    def __init__(self, strategy: Strategy, optimization: Optimization) -> None:
-        self.strategy, self.optimization = strategy, optimization
+    def __init__(self, strategy: Strategy, optimizers: Optimizers) -> None:
+        self.strategy, self.optimizers = strategy, optimizers
         self._parameters = strategy.parameters_by_name()
         self._notices = Notices()
 
@@ -24,7 +24,7 @@ class Audit:
             self._warn_if_ranks_differ()
 
     def _warn_of_newcomers(self) -> None:
-        known = {*self._parameters.values(), *self.optimization.parameters}
+        known = {*self._parameters.values(), *self.optimizers.parameters}
         for name, parameter in self.strategy.parameters_by_name().items():
             if parameter.requires_grad and parameter not in known:
                 self._notices.warn(
@@ -45,8 +45,8 @@ class Audit:
                 if not math.isclose(norm, first[name], rel_tol=_ROUNDING):
                     self._notices.warn(
                         f"Ranks 0 and {rank} no longer have the same {name}, so this run is not "
-                        "what one process would train. Callbacks run on rank 0 alone: change "
-                        "weights and rates in the model, the optimizer or the scheduler.",
+                        "what one process would train. A callback that changes weights or rates "
+                        "needs every_rank = True, and has to change them alike on all ranks.",
                         about="ranks",
                     )
 

@@ -1,44 +1,62 @@
 """Calling the user's callbacks, hearing their wish to stop, and keeping their state."""
 
 import collections
-import difflib
-import logging
-from collections.abc import Mapping, Sequence
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from trainer.checkpoint.storage import require_plain
 from trainer.errors import CheckpointError, ConfigError
 from trainer.events import Callback, Event
+from trainer.loop.hooks import warn_of_unused_methods
 from trainer.notices import Notices
+from trainer.optim.base import parameters_of
 from trainer.parallel.strategies import Strategy
 
-log = logging.getLogger("trainer")
-HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 _MAY_STOP = ("on_step", "on_evaluation")
-# Words in other trainers' hooks, most telling first, and our hook for the same moment.
-_NEAREST = {
-    ("batch", "step", "backward", "iteration"): "on_step",
-    ("epoch", "val", "eval", "test", "checkpoint", "save"): "on_evaluation",
-    ("start", "begin", "setup"): "on_run_start",
-    ("end", "exception", "teardown"): "on_run_end",
-}
 
 
 class Callbacks:
-    """On any rank but 0, it has none."""
+    """On any rank but 0, it has only those that are for `every_rank`."""
 
-    def __init__(
-        self, callbacks: Sequence[Callback], strategy: Strategy, optimizer: torch.optim.Optimizer
-    ) -> None:
-        self.callbacks = list(callbacks) if strategy.rank == 0 else []
-        self.strategy, self.optimizer = strategy, optimizer
+    def __init__(self, callbacks: Sequence[Callback], strategy: Strategy) -> None:
+        self.callbacks = [each for each in callbacks if strategy.rank == 0 or each.every_rank]
+        self.strategy = strategy
+        self.optimizer: Any = None  # These two are for the events, once they have been made.
+        self.optimizers: Mapping[str, Optimizer] = {}
         self.asked_to_stop = False
         self._notices = Notices()
-        for callback in self.callbacks:
-            _warn_of_unused_methods(callback)
+        for callback in self.callbacks if strategy.rank == 0 else ():
+            warn_of_unused_methods(callback)
+
+        self._stateful = _stateful(self.callbacks)
+        self._agree_on_every_rank()
+        readers = [_name(each) for each in self.callbacks if _reads_gradients(each)]
+        # Every rank has to know, since all take their steps in the same way.
+        self.gradient_reader: str | None = strategy.broadcast_object(next(iter(readers), None))
+        if self.gradient_reader and strategy.splits:
+            raise ConfigError(
+                f"{self.gradient_reader}.on_gradients cannot be used with shard=, as no rank has "
+                "a whole gradient. For their norm, set trainer.clip_norm."
+            )
+
+    def _agree_on_every_rank(self) -> None:
+        """Refuse ranks that were given other callbacks, and save each under rank 0's name."""
+        names = [_name(each) for each in self.callbacks if each.every_rank]
+        shared = {key: each for key, each in self._stateful.items() if each.every_rank}
+        (first, self._shared), *others = self.strategy.all_gather_object((names, list(shared)))
+        for rank, (theirs, _) in enumerate(others, start=1):
+            if theirs != first:
+                raise ConfigError(
+                    f"the callbacks for every_rank are {first} on rank 0, but {theirs} on rank "
+                    f"{rank}; give all ranks the same"
+                )
+        if self.strategy.rank:
+            self._stateful = dict(zip(self._shared, shared.values(), strict=True))
 
     def watcher(self) -> str | None:
         """The name of a callback that has to hear of every step, if there is one."""
@@ -55,14 +73,27 @@ class Callbacks:
         return min((every - step % every for every in intervals if every), default=None)
 
     def notify(self, hook: str, event: Event) -> None:
-        object.__setattr__(event, "model", self.strategy.module.model)  # Events are frozen.
-        object.__setattr__(event, "optimizer", self.optimizer)
+        self._complete(event, self.optimizer)
         for callback in self.callbacks:
             answer = self._call(callback, hook, event)
             if answer is not None and hook in _MAY_STOP:
                 self.asked_to_stop |= self._asks_to_stop(answer, f"{_name(callback)}.{hook}")
 
+    def show_gradients(self, event: Event, optimizer: Optimizer) -> None:
+        self._complete(event, optimizer)
+        for callback in filter(_reads_gradients, self.callbacks):
+            is_alone = self.strategy.world_size > 1 and not callback.every_rank
+            with _refusing_changes(callback, optimizer) if is_alone else contextlib.nullcontext():
+                self._call(callback, "on_gradients", event)
+
+    def _complete(self, event: Event, optimizer: Optimizer) -> None:
+        object.__setattr__(event, "model", self.strategy.module.model)  # Events are frozen.
+        object.__setattr__(event, "optimizer", optimizer)
+        object.__setattr__(event, "optimizers", self.optimizers)
+
     def _call(self, callback: Callback, method: str, *arguments: Any) -> Any:
+        if callback.every_rank:
+            return getattr(callback, method)(*arguments)
         with self.strategy.rank_zero_only(callback, method):
             return getattr(callback, method)(*arguments)
 
@@ -84,7 +115,7 @@ class Callbacks:
 
     def state_dict(self) -> dict[str, Any]:
         states = {}
-        for key, callback in self._stateful().items():
+        for key, callback in self._stateful.items():
             state = self._call(callback, "state_dict")
             try:
                 require_plain(state)
@@ -92,49 +123,54 @@ class Callbacks:
                 self._notices.warn(f"{key} will start afresh after a resume: {error}", about=key)
             else:
                 states[key] = state
+        if self._shared:
+            own = {key: states[key] for key in self._shared if key in states}
+            for rank, theirs in enumerate(self.strategy.all_gather_object(own)[1:], start=1):
+                states |= {_on_rank(key, rank): state for key, state in theirs.items()}
         return states
 
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
-        for key, callback in self._stateful().items():
+        """A rank that the saved run did not have gets rank 0's."""
+        for key, callback in self._stateful.items():
             if key in states:
-                self._call(callback, "load_state_dict", states[key])
+                state = states.get(_on_rank(key, self.strategy.rank), states[key])
+                self._call(callback, "load_state_dict", state)
 
-    def _stateful(self) -> dict[str, Callback]:
-        """By class and turn, so that adding a callback of another class disturbs none."""
-        seen: collections.Counter[str] = collections.Counter()
-        stateful = {}
-        for callback in self.callbacks:
-            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-                name = _name(callback)
-                seen[name] += 1
-                stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
-        return stateful
+
+def _stateful(callbacks: Sequence[Callback]) -> dict[str, Callback]:
+    """By class and turn, so that adding a callback of another class disturbs none."""
+    seen: collections.Counter[str] = collections.Counter()
+    stateful = {}
+    for callback in callbacks:
+        if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+            name = _name(callback)
+            seen[name] += 1
+            stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
+    return stateful
+
+
+def _on_rank(key: str, rank: int) -> str:
+    return f"{key} on rank {rank}"
+
+
+def _reads_gradients(callback: Callback) -> bool:
+    return getattr(callback.on_gradients, "__func__", None) is not Callback.on_gradients
+
+
+@contextlib.contextmanager
+def _refusing_changes(callback: Callback, optimizer: Optimizer) -> Iterator[None]:
+    before = [(each, each.grad, _version(each.grad)) for each in parameters_of(optimizer)]
+    yield
+    if any(each.grad is not grad or _version(grad) != old for each, grad, old in before):
+        raise ConfigError(
+            f"{_name(callback)}.on_gradients changed a gradient on rank 0 alone, so the ranks "
+            "would part. Give the class every_rank = True."
+        )
+
+
+def _version(grad: torch.Tensor | None) -> int | None:
+    return None if grad is None else grad._version
 
 
 def _name(callback: Callback) -> str:
     return type(callback).__name__
-
-
-def _warn_of_unused_methods(callback: Callback) -> None:
-    kind = type(callback)
-    for name in dir(kind):
-        looks_like_a_hook = name.startswith("on_") or name in ("setup", "teardown")
-        if looks_like_a_hook and name not in HOOKS and callable(getattr(kind, name)):
-            log.warning(
-                f"{kind.__name__}.{name} is not a hook, so the trainer never calls it. "
-                f"The nearest is {_nearest_hook(name)}; the hooks are {', '.join(HOOKS)}."
-            )
-    if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
-        log.warning(
-            f"{kind.__name__} will start afresh after a resume. To be saved with the run it needs "
-            "both state_dict and load_state_dict."
-        )
-
-
-def _nearest_hook(name: str) -> str:
-    if misspelt := difflib.get_close_matches(name, HOOKS, n=1, cutoff=0.85):
-        return misspelt[0]
-    for words, hook in _NEAREST.items():
-        if any(word in name for word in words):
-            return hook
-    return difflib.get_close_matches(name, HOOKS, n=1, cutoff=0)[0]

@@ -1,16 +1,16 @@
 """Mistakes in what a `Trainer` is given, found before anything is moved."""
 
 import dataclasses
-import inspect
 import logging
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from trainer.errors import ConfigError, suggest
 from trainer.events import Callback
-from trainer.loop.callbacks import HOOKS
+from trainer.loop.hooks import check_signatures
 from trainer.loop.settings import Settings
 from trainer.parallel.module import RESERVED_NAMES
 from trainer.shares import is_distributed
@@ -34,6 +34,13 @@ def check_setting_names(names: Iterable[str]) -> None:
             raise ConfigError(f"Trainer has no setting {name}. {suggest(name, known)}")
 
 
+def check_saving(settings: Settings, folder: Path | None, shard: str | None) -> None:
+    if settings.keep_best > 1 and folder is None:
+        raise ConfigError(f"trainer.keep_best={settings.keep_best} keeps files; pass folder=")
+    if settings.save_frozen_once and shard:
+        raise ConfigError("trainer.save_frozen_once cannot be used with shard=; leave one out")
+
+
 def check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> None:
     if not isinstance(model, nn.Module):
         raise ConfigError(f"the model is a {type(model).__name__}; give an nn.Module")
@@ -55,23 +62,8 @@ def check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> 
     for callback in callbacks:
         if not isinstance(callback, Callback):
             raise ConfigError(f"callbacks holds {callback!r}; give instances of trainer.Callback")
-        _check_hooks(callback)
+        check_signatures(callback)
     _warn_of_slips_in(task)
-
-
-def _check_hooks(callback: Callback) -> None:
-    for hook in HOOKS:
-        method = getattr(callback, hook)
-        if not inspect.ismethod(method):
-            continue
-        signature = inspect.signature(method)
-        try:
-            signature.bind("event")
-        except TypeError:
-            raise ConfigError(
-                f"{type(callback).__name__}.{hook} takes {signature}, but a hook gets one event; "
-                f"write {hook}(self, event), and use event.model and event.optimizer"
-            ) from None
 
 
 def _warn_of_slips_in(task: Task) -> None:

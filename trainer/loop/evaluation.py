@@ -23,15 +23,17 @@ from trainer.tasks import StepOutput, Task
 
 log = logging.getLogger("trainer")
 _ROWS = "/rows"
+Errors = tuple[type[Exception], ...]
 
 
 class Results(NamedTuple):
     metrics: dict[str, float]
     higher_is_better: dict[str, bool | None]  # Where that is known.
+    is_whole: bool = True  # False if a metric failed, and was left out.
 
 
-def evaluate(feed: Feed, limit: int | None = None) -> Results:
-    """Over the feed's batches, or the first `limit`, which some metrics may find too few."""
+def evaluate(feed: Feed, limit: int | None = None, tolerated: Errors = ()) -> Results:
+    """Over the feed's batches, or the first `limit`. A metric may end in a `tolerated` error."""
     strategy = feed.strategy
     task, tally = strategy.module.task, Tally(strategy, {})
     metrics = _Metrics(task, strategy.device)
@@ -48,10 +50,11 @@ def evaluate(feed: Feed, limit: int | None = None) -> Results:
                 metrics.update(*part)
         tally.settle()
         rows = int(tally.sums.pop(_ROWS))
-        computed = metrics.compute(may_fail=limit is not None)
+        computed = metrics.compute(tolerated)
     results = tally.take_means() | {"rows": rows} | computed.metrics
     # Unlike GPUs may round differently, yet all ranks have to stop at the same step.
-    return Results(strategy.broadcast_object(results), {"loss": False} | computed.higher_is_better)
+    results = strategy.broadcast_object(results)
+    return Results(results, {"loss": False} | computed.higher_is_better, computed.is_whole)
 
 
 def predict(feed: Feed) -> Iterator[tuple[Any, int | None]]:
@@ -120,7 +123,7 @@ class _Metrics:
         for metric in self.metrics.values():
             metric.update(scores, _without_last_one(targets, scores), **_wanted(metric, extras))
 
-    def compute(self, may_fail: bool) -> Results:
+    def compute(self, tolerated: Errors) -> Results:
         if self.task.metrics and self.metrics is None:
             raise ConfigError(
                 f"{type(self.task).__name__} has metrics, but its step gives no predictions; "
@@ -128,10 +131,14 @@ class _Metrics:
             )
         results = Results({}, {})
         for name, metric in (self.metrics or {}).items():
-            with contextlib.suppress(Exception) if may_fail else contextlib.nullcontext():
-                for key, value in _flat(name, metric.compute()).items():
-                    results.metrics[key] = value
-                    results.higher_is_better[key] = getattr(metric, "higher_is_better", None)
+            try:
+                values = _flat(name, metric.compute())
+            except tolerated:
+                results = results._replace(is_whole=False)
+                continue
+            for key, value in values.items():
+                results.metrics[key] = value
+                results.higher_is_better[key] = getattr(metric, "higher_is_better", None)
         return results
 
 

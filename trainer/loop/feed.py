@@ -3,6 +3,8 @@
 import contextlib
 import itertools
 import logging
+import sys
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 from trainer.batches import Shard, Splitter
 from trainer.batches.layout import read_layout
 from trainer.batches.shards import fewest_rows
-from trainer.errors import CheckpointError, DataError
+from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.loop import loaders
 from trainer.parallel.data_parallel import needs_two_rows
 from trainer.parallel.strategies import Strategy
@@ -31,14 +33,18 @@ class Feed:
     in which its epoch began, and the batches already used are read and dropped.
     """
 
-    def __init__(self, loader: Iterable[Any], strategy: Strategy) -> None:
+    def __init__(self, loader: Iterable[Any], strategy: Strategy, limit: int | None = None) -> None:
+        """`limit` is the most batches in an epoch or a pass."""
         loaders.check_loader(loader)
+        self.limit = limit
         self.loader: Any = loader
         self.strategy = strategy
         self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self.is_ordered = isinstance(loader, OrderedLoader)
         self.is_by_rows = False  # May be set before the first batch, on one device.
         self.taken = 0  # Batches, in this epoch.
+        self.rows_given: float = 0  # To all ranks, by this feed. NaN if they cannot be counted.
+        self.seconds_waited = 0.0
         self._batches: Iterator[Any] | None = None
         self._epoch_start: dict[str, Any] | None = None
         self._spares_single_rows = True  # False only in a run that began without it.
@@ -53,7 +59,7 @@ class Feed:
 
     def length(self) -> int | None:
         try:
-            return len(self.loader)
+            return min(len(self.loader), self.limit or sys.maxsize)
         except TypeError:
             return None
 
@@ -61,7 +67,9 @@ class Feed:
         """The next batches. Fewer than `count` means that the epoch has ended."""
         if not self.is_by_rows:
             return self._next(count)
-        batches = self.loader.build(self.take_rows(count), self.loader.epoch)
+        rows, began = self.take_rows(count), time.perf_counter()
+        batches = list(self.loader.build(rows, self.loader.epoch))
+        self.seconds_waited += time.perf_counter() - began
         return [[Shard(batch, self.strategy.device)] for batch in batches]
 
     def take_rows(self, count: int) -> list[np.ndarray]:
@@ -69,15 +77,33 @@ class Feed:
         return self._next(count)
 
     def _next(self, count: int) -> list[Any]:
+        began = time.perf_counter()
         if self._batches is None:
             self._batches = self._begin_epoch()
+            if self.limit:
+                self._batches = self._limited(self._batches, self.limit)
         batches = list(itertools.islice(self._batches, count))
+        self.seconds_waited += time.perf_counter() - began
+        if self.is_ordered and batches:
+            size = self.loader.batch_size
+            self.rows_given += (len(batches) - 1) * size + (self.loader.position - 1) % size + 1
         self.taken += len(batches)
         if len(batches) < count:
             if not self.taken:
                 raise DataError(_NO_BATCHES)
             self.taken, self._batches, self._epoch_start = 0, None, None
         return batches
+
+    def _limited(self, batches: Iterator[Any], limit: int) -> Iterator[Any]:
+        if isinstance(self.loader, Iterator) or (self.is_stateful and not self.is_ordered):
+            raise ConfigError(
+                f"trainer.limit_batches cannot end an epoch of a {type(self.loader).__name__}, "
+                "which keeps its own position; set trainer.max_steps instead"
+            )
+        epoch = self.loader.epoch if self.is_ordered else None
+        yield from itertools.islice(batches, max(limit - self.taken, 0))
+        if epoch is not None:
+            self.loader.begin_epoch(epoch + 1)
 
     def close(self) -> None:
         """Let go of an unfinished epoch, so that its loader's workers end now."""
@@ -98,7 +124,7 @@ class Feed:
         self._epoch_start = None
         batches = self.loader.in_order() if self.is_ordered else self._open()
         is_empty = True
-        for index, batch in enumerate(batches):
+        for index, batch in enumerate(itertools.islice(batches, self.limit)):
             is_empty = False
             yield self._split(batch, index, count_rows=True)
         if is_empty:
@@ -142,8 +168,12 @@ class Feed:
         self._place_loader()
         if self.is_by_rows:
             return self.loader.row_numbers()
-        batches = iter(self.loader) if self.is_ordered else self._open()
+        batches = iter(self.loader) if self.is_ordered else map(self._counted, self._open())
         return map(self._split, batches, itertools.count(self.taken))
+
+    def _counted(self, batch: Any) -> Any:
+        self.rows_given += loaders.rows_at_a_glance(batch)
+        return batch
 
     def _open(self) -> Iterator[Any]:
         """All ranks shuffle from rank 0's random state, and a resumed epoch from the saved one."""

@@ -1,9 +1,11 @@
 """What can be learned from a loader about the batches that it makes."""
 
 import logging
-from collections.abc import Iterator, Sized
+import math
+from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
+from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -14,7 +16,7 @@ from torch.utils.data import (
     default_collate,
 )
 
-from trainer.batches import Collation
+from trainer.batches import Batch, Collation
 from trainer.batches.streams import shares_rows_among_workers
 from trainer.errors import ConfigError, DataError
 from trainer.sparse.collation import collate
@@ -79,12 +81,29 @@ def starts_afresh(loader: Any) -> bool:
     return isinstance(loader, OrderedLoader | DataLoader | list | tuple)
 
 
+def can_be_sampled(loader: Any) -> bool:
+    """Whether a few batches can be read from it with no effect on those that come later."""
+    if isinstance(loader, DataLoader):
+        is_stateful = hasattr(loader, "state_dict") or loader.persistent_workers
+        return not is_stateful and not isinstance(loader.dataset, IterableDataset)
+    return starts_afresh(loader)
+
+
 def batch_size_of(loader: Any) -> int | None:
     if isinstance(loader, OrderedLoader):
         return loader.batch_size
     if isinstance(loader, DataLoader) and type(loader.batch_sampler) is BatchSampler:
         return loader.batch_sampler.batch_size
     return None
+
+
+def rows_at_a_glance(batch: Any) -> float:
+    """For a figure of speed: the rows that a flat batch's tensors agree on, or else NaN."""
+    fields: Any = batch if isinstance(batch, tuple | list | Batch) else [batch]
+    if isinstance(batch, Mapping):
+        fields = batch.values()
+    rows = {each.size(0) for each in fields if isinstance(each, Tensor) and each.dim()}
+    return rows.pop() if len(rows) == 1 else math.nan
 
 
 def collation_of(loader: Any, index: int) -> Collation:

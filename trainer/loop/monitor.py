@@ -1,19 +1,12 @@
 """The validation metric that chooses the best weights."""
 
-import logging
-import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
 
 from trainer.errors import ConfigError, suggest
-from trainer.loop import loaders
-from trainer.loop.evaluation import Results, evaluate
-from trainer.loop.feed import Feed
+from trainer.loop.evaluation import Results
 from trainer.loop.settings import Settings
-
-log = logging.getLogger("trainer")
-_TRIAL_BATCHES = 2  # Some metrics cannot be computed from a single row.
 
 
 @dataclass(frozen=True)
@@ -24,7 +17,7 @@ class Monitor:
     @classmethod
     def choose(cls, settings: Settings, results: Results) -> Self:
         """The monitor that the settings ask for, among an evaluation's results."""
-        name = _wanted_name(settings)
+        name = settings.monitored
         if name not in results.metrics:
             hint = suggest(name, results.metrics)
             raise ConfigError(f"trainer.monitor={name} is not a metric. {hint}")
@@ -54,28 +47,3 @@ class Monitor:
     def score(self, metrics: Mapping[str, float]) -> float:
         """The monitored value, signed so that lower is better."""
         return -metrics[self.name] if self.direction == "max" else metrics[self.name]
-
-
-def check_monitor(settings: Settings, val: Feed | None) -> None:
-    """Refuse now a monitor that validation will not give.
-
-    Which metrics there are shows only when the task has seen data, so this evaluates a little.
-    """
-    name = _wanted_name(settings)
-    if name == "loss":
-        return
-    if val is None:
-        log.warning(f"trainer.monitor={name} has no effect, as there is no validation data.")
-        return
-    val.loader = loaders.rereadable(val.loader)
-    limit = _TRIAL_BATCHES if loaders.starts_afresh(val.loader) else None
-    # Metrics would warn that so few rows lack a class.
-    with warnings.catch_warnings(action="ignore"), val.order_preserved():
-        results = evaluate(val, limit)
-        if limit and name not in results.metrics:  # It may need more rows, or rarer ones.
-            results = evaluate(val)
-    Monitor.choose(settings, results)
-
-
-def _wanted_name(settings: Settings) -> str:
-    return settings.monitor.removeprefix("val_")

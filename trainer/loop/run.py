@@ -10,16 +10,17 @@ from trainer import events
 from trainer.errors import Interrupted
 from trainer.loop.audit import Audit
 from trainer.loop.callbacks import Callbacks
-from trainer.loop.evaluation import evaluate
 from trainer.loop.faults import require_finite_loss
 from trainer.loop.feed import Feed
 from trainer.loop.monitor import Monitor
 from trainer.loop.progress import Progress, Score
 from trainer.loop.settings import Settings
+from trainer.loop.speed import Speedometer
 from trainer.loop.state import Saver
-from trainer.loop.step import Optimization, Stepper
+from trainer.loop.step import Optimizers, Stepper
 from trainer.loop.stopping import Stopping, requeue_if_asked
 from trainer.loop.tally import Tally
+from trainer.loop.validation import Validation
 from trainer.notices import Notices
 from trainer.parallel.strategies import Strategy
 
@@ -33,8 +34,8 @@ class Run:
     settings: Settings
     strategy: Strategy
     train: Feed
-    val: Feed | None
-    optimization: Optimization
+    val: Validation
+    optimizers: Optimizers
     stepper: Stepper
     audit: Audit
     saver: Saver
@@ -44,19 +45,22 @@ class Run:
 
     def __post_init__(self) -> None:
         self.tally = Tally(self.strategy, self.progress.train_sums)
-        self.stopping = Stopping(self.strategy, self.callbacks, None)
+        self.stopping = Stopping(self.strategy, self.callbacks, self.settings.max_time)
+        self.speed = Speedometer(self.train)
         self.notices = Notices()
 
-    def execute(self) -> dict[str, float]:
-        """Train to the end. Returns the validation metrics of the best weights, and loads those."""
+    def execute(self) -> tuple[str, dict[str, float]]:
+        """Train, and load the best weights. Returns why it ended, and their validation metrics."""
         progress, devices = self.progress, tuple(self.strategy.devices)
         total_steps = self.settings.total_steps(self.train.length())
-        start = events.RunStart(devices, progress.step, total_steps, self._history(), self.folder)
+        start = events.RunStart(
+            devices, progress.step, total_steps, self._history(), self.folder, self.strategy.rank
+        )
         self.callbacks.notify("on_run_start", start)
         metrics: dict[str, float] = {}
         reason, best_step = "error", None
         try:
-            with self.stopping.signals, self.optimization.mode.training():
+            with self.stopping.signals, self.optimizers.training():
                 ending = self._train()
             if progress.scores and progress.best_step is not None:
                 best_step, metrics = self.saver.restore_best()
@@ -71,7 +75,7 @@ class Run:
             self.callbacks.notify("on_run_end", end)
             if reason == "signal" and self.stopping.signal is not None:
                 requeue_if_asked(self.stopping.signal)
-        return metrics
+        return reason, metrics
 
     def _train(self) -> str:
         """Advance, then evaluate and save, until there is a reason to stop. Returns that."""
@@ -79,7 +83,8 @@ class Run:
         reason = self._reason_to_stop()
         while reason is None:
             began_at = progress.step
-            epoch_ended = self._advance(until=settings.next_pause(began_at))
+            with self.speed.running():
+                epoch_ended = self._advance(until=settings.next_pause(began_at))
 
             has_stepped = progress.step > began_at
             save_is_due = has_stepped and settings.saves_at(progress.step)
@@ -90,10 +95,15 @@ class Run:
 
             is_ending = self.stopping.is_requested or self._reason_to_stop() is not None
             if evaluation_is_due or save_is_due or is_ending:
-                with self.optimization.mode.evaluating():
+                with self.speed.running():  # It waits for a GPU to finish the steps.
+                    self._check_loss()
+                with self.optimizers.evaluating():
                     reason = self._evaluate_and_save(evaluation_is_due)
             if self.stopping.signal is not None:
                 raise Interrupted(self.stopping.signal)
+            # With no closing evaluation, so that going on gives the run that never stopped.
+            if reason is None and self.stopping.by_time:
+                reason = "max_time"
         return reason
 
     def _advance(self, until: int | None) -> bool:
@@ -122,7 +132,6 @@ class Run:
 
     def _evaluate_and_save(self, evaluation_is_due: bool) -> str | None:
         """Returns the reason for stopping, if there is one."""
-        self._check_loss()
         is_best = False
         if evaluation_is_due:
             is_best = self._evaluate(is_regular=True)
@@ -143,12 +152,12 @@ class Run:
             return False
 
         row: dict[str, float] = {"step": progress.step, "epoch": progress.epoch}
-        row["lr"] = float(self.optimization.lr)
+        row |= self.optimizers.rates
         row |= {f"train_{name}": mean for name, mean in self.tally.take_means().items()}
         metrics: dict[str, float] = {}
         monitor = None
-        if self.val is not None:
-            results = evaluate(self.val)
+        if self.val:
+            results = self.val.evaluate()
             metrics = results.metrics
             require_finite_loss(metrics["loss"], progress.step, "validation")
             row |= {f"val_{name}": value for name, value in metrics.items()}
@@ -161,7 +170,7 @@ class Run:
 
         self.saver.store.wait()  # A callback may read the last evaluation's files.
         views = MappingProxyType(metrics), MappingProxyType(row)
-        event = events.Evaluation(progress.step, progress.epoch, *views, is_best)
+        event = events.Evaluation(progress.step, progress.epoch, *views, is_best, self.speed.take())
         self.callbacks.notify("on_evaluation", event)
         return is_best
 
@@ -175,10 +184,11 @@ class Run:
     def _tell_scheduler(self) -> None:
         monitor, score = self.progress.monitor, self.progress.scores[-1].value
         if monitor and score < math.inf:
-            self.optimization.schedule.follow(monitor, score)
+            for optimization in self.optimizers:
+                optimization.schedule.follow(monitor, score)
 
     def _reason_to_stop(self) -> str | None:
-        """A signal is none: it interrupts a run that is not finished."""
+        """A signal or the clock is none: those interrupt a run that is not finished."""
         if limit := self.progress.limit_reached(self.settings):
             return limit
         return "callback" if self.stopping.by_callback else None

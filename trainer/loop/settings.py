@@ -26,16 +26,25 @@ class Settings:
     backend: str = "auto"
     collective_timeout: int | None = None
     shutdown_timeout: int | None = None
+    max_time: float | None = None
+    limit_batches: int | None = None
+    sanity_batches: int = 2
+    keep_best: int = 1
+    save_frozen_once: bool = False
+    ema_decay: float | None = None
+    deterministic: bool = False
 
     def __post_init__(self) -> None:
         counts = "max_epochs max_steps accumulate checkpoint_every eval_every patience"
-        counts += " collective_timeout shutdown_timeout"
+        counts += " collective_timeout shutdown_timeout limit_batches keep_best"
         for name in counts.split():
             value = getattr(self, name)
-            if value is not None or name == "accumulate":
+            if value is not None or name in ("accumulate", "keep_best"):
                 require_whole_number(f"trainer.{name}", value)
-        if self.clip_norm is not None and not 0 < self.clip_norm < math.inf:
-            raise ConfigError(f"trainer.clip_norm is {self.clip_norm!r}; give a number above 0")
+        require_whole_number("trainer.sanity_batches", self.sanity_batches, low=0)
+        self._require_below("clip_norm", math.inf, "a number above 0")
+        self._require_below("max_time", math.inf, "a number of seconds above 0")
+        self._require_below("ema_decay", 1, "a number between 0 and 1, such as 0.999")
         if self.precision not in PRECISIONS:
             raise ConfigError(f"trainer.precision is {self.precision!r}; give fp32, bf16 or fp16")
         if self.backend not in BACKENDS:
@@ -43,10 +52,20 @@ class Settings:
         if self.direction not in (None, "min", "max"):
             raise ConfigError(f"trainer.direction is {self.direction!r}; give min or max")
 
+    def _require_below(self, name: str, limit: float, wanted: str) -> None:
+        value = getattr(self, name)
+        if value is not None and not (hasattr(value, "__float__") and 0 < value < limit):
+            raise ConfigError(f"trainer.{name} is {value!r}; give {wanted}")
+
     @property
     def epochs(self) -> int | None:
         """The limit on epochs. The default one holds only if there is no other limit."""
         return self.max_epochs or (None if self.max_steps else DEFAULT_EPOCHS)
+
+    @property
+    def monitored(self) -> str:
+        """The monitor's name among an evaluation's metrics."""
+        return self.monitor.removeprefix("val_")
 
     def total_steps(self, batches: int | None) -> int | None:
         """The most steps that a run can take, if that is known."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from trainer.parallel.strategies import Strategy
 
 _COUNT = "/count"  # Of the loss. A scalar may be missing from some batches, so each has its own.
+_OWN = "/own/"
 
 
 class Tally:
@@ -24,6 +25,11 @@ class Tally:
         for name, value in (scalars or {}).items():
             self.note(name, (value.detach() if isinstance(value, Tensor) else value) * count)
             self.note(_count_of(name), count)
+
+    def add_sum(self, name: str, total: Tensor | float, count: Any) -> None:
+        """For a mean of the loop's own. It gives way to a task's scalar of the same name."""
+        self.note(_OWN + name, total)
+        self.note(_count_of(_OWN + name), count)
 
     def note(self, name: str, value: Tensor | float) -> None:
         self._pending.setdefault(name, []).append(value)
@@ -48,6 +54,9 @@ class Tally:
         if "loss" in self.sums:
             counts = {"loss": _COUNT} | counts
         means = {name: self.sums[name] / (self.sums[count] or 1) for name, count in counts.items()}
+        for name, total in self.sums.items():
+            if str(name).startswith(_OWN):
+                means.setdefault(name.removeprefix(_OWN), total / (self.sums[_count_of(name)] or 1))
         self.sums.clear()
         return means
 

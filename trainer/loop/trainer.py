@@ -1,7 +1,6 @@
 """The public face of the loop: place, check, wrap, and only then make the optimizer."""
 
 import contextlib
-import functools
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -12,24 +11,27 @@ from torch import nn
 
 from trainer.backends import backend_named, using
 from trainer.batches import Joiner
-from trainer.errors import ConfigError, PlacementError
+from trainer.errors import ConfigError, DataError, PlacementError
 from trainer.events import Callback
 from trainer.loop import checks, evaluation
 from trainer.loop.audit import Audit
 from trainer.loop.callbacks import Callbacks
+from trainer.loop.determinism import deterministic_kernels
 from trainer.loop.faults import explaining_errors
 from trainer.loop.feed import Feed
-from trainer.loop.monitor import check_monitor
 from trainer.loop.progress import Progress
 from trainer.loop.run import Run
+from trainer.loop.sanity import check_validation
 from trainer.loop.settings import Settings
 from trainer.loop.state import Saver, Snapshot
 from trainer.loop.state.parts import Fingerprints, OtherRanksBuffers, RandomState, weights_of
+from trainer.loop.state.snapshot import states_in
 from trainer.loop.state.store import Store
-from trainer.loop.step import Optimization, Stepper
+from trainer.loop.step import Optimizers, Stepper
 from trainer.loop.step.freezing import StartingSwitches
 from trainer.loop.step.groups import Groups
-from trainer.loop.step.schedule import Schedule
+from trainer.loop.step.turns import Turn, read_turns
+from trainer.loop.validation import Loaders, Validation, by_name
 from trainer.optim import Adagrad
 from trainer.parallel import lazy_modules
 from trainer.parallel.blocks import check_blocks
@@ -48,9 +50,10 @@ class Trainer:
 
     `optimizer` and `scheduler` are factories, called with the placed parameters and with the
     optimizer. A scheduler steps with the optimizer, and gets `total_steps` if it names that.
-    `param_groups` are like `[{"match": "*.bias", "lr": 0.01}]`. With a `folder`, checkpoints are
-    saved there, each with `extra` in it. `shard` is "tables" or "all", with `strategy="ddp"`.
-    Other keywords are the fields of `Settings`.
+    `param_groups` are like `[{"match": "*.bias", "lr": 0.01}]`, and `optimizers`, which take turns,
+    like `{"critic": {}, "generator": {"every": 5}}`. With a `folder`, checkpoints are saved there,
+    each with `extra` in it. `shard` is "tables" or "all", with `strategy="ddp"`. Other keywords
+    are the fields of `Settings`.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Trainer:
         *,
         scheduler: Callable[..., Any] | None = None,
         param_groups: Groups = (),
+        optimizers: Mapping[str, Mapping[str, Any]] | None = None,
         callbacks: Iterable[Callback] = (),
         folder: PathLike | None = None,
         extra: Mapping[str, Any] | None = None,
@@ -75,10 +79,12 @@ class Trainer:
         self.model, self.task, self.callbacks = model, task, list(callbacks)
         checks.check_parts(model, task, optimizer, self.callbacks)
         self.folder = None if folder is None else Path(folder)
-        self._make_optimizer, self._make_scheduler = optimizer, scheduler
+        checks.check_saving(self.settings, self.folder, shard)
+        self._turns = read_turns(optimizers, Turn(optimizer, scheduler), task, shard)
         self._groups, self._extra = param_groups, extra or {}
         self.optimizer: torch.optim.Optimizer | None = None  # Made by `fit`.
         self.progress = Progress()
+        self.stop_reason: str | None = None  # Of the last `fit`, as in `RunEnd`.
 
         kind = strategy_named(strategy, shard)
         check_blocks(shard_blocks, shard)
@@ -103,11 +109,12 @@ class Trainer:
         return device_of(self.model) or self.devices[0]
 
     def fit(
-        self, train: Iterable[Any], val: Iterable[Any] | None = None, resume: PathLike | None = None
+        self, train: Iterable[Any], val: Loaders | None = None, resume: PathLike | None = None
     ) -> dict[str, float]:
         """Train, with a new optimizer. Leaves the best weights in the model; returns their metrics.
 
-        `resume` is a checkpoint, a run's folder, or "auto" for `folder` if it has a checkpoint.
+        `val` is a loader, or a dict of them by name. `resume` is a checkpoint, a run's folder, or
+        "auto" for `folder` if it has a checkpoint.
         """
         with self._checked():
             if not self.model.training:  # Otherwise, parts that were put in eval mode stay so.
@@ -117,14 +124,18 @@ class Trainer:
                 randomness.seed_all((torch.initial_seed() + rank) % 2**63, self.devices)
             try:
                 run = self._prepare(train, val, None if resume is None else os.fspath(resume))
-                return run.execute()
+                self.stop_reason, metrics = run.execute()
+                return metrics
             finally:
                 self.strategy.end_training()
 
-    def evaluate(self, loader: Iterable[Any]) -> dict[str, float]:
+    def evaluate(self, loader: Loaders) -> dict[str, float]:
         """`loss`, `rows`, and the task's metrics."""
         with self._checked():
-            return evaluation.evaluate(Feed(loader, self.strategy)).metrics
+            val = Validation(loader, self.strategy, self.settings.limit_batches)
+            if not val:
+                raise DataError(f"evaluate got {loader!r}; give a loader, or a dict of them")
+            return val.evaluate().metrics
 
     def predict(self, loader: Iterable[Any]) -> Any:
         """The task's scores for every row, in order, on the CPU."""
@@ -139,16 +150,18 @@ class Trainer:
             for predictions, _ in evaluation.predict(Feed(loader, self.strategy)):
                 yield predictions
 
-    def _prepare(self, train: Iterable[Any], val: Iterable[Any] | None, resume: str | None) -> Run:
+    def _prepare(self, train: Iterable[Any], val: Loaders | None, resume: str | None) -> Run:
         """Make the run's parts, and restore them if it is resumed."""
         settings, strategy, module = self.settings, self.strategy, self.strategy.module
-        train_feed = Feed(train, strategy)
-        val_feed = None if val is None else Feed(val, strategy)
-        store = Store(strategy, self.folder, resume)
+        train_feed = Feed(train, strategy, settings.limit_batches)
+        validation = Validation(val, strategy, settings.limit_batches)
+        callbacks = Callbacks(self.callbacks, strategy)
+        store = Store(strategy, self.folder, resume, settings)
         saved = store.read_resumed()
 
         # The weights come before the optimizer, because lazy modules have no shapes until then.
-        fingerprints = Fingerprints(training=train, validation=val)
+        sets = {f"{name} validation".lstrip(): each for name, each in by_name(val).items()}
+        fingerprints = Fingerprints(training=train, **sets)
         weights = Snapshot(**weights_of(self.model, self.task))
         switches = StartingSwitches(module)
         if saved is not None:
@@ -157,22 +170,21 @@ class Trainer:
         elif lazy_modules.uninitialized(module):
             strategy.initialize(train_feed.peek())
 
-        optimization = self._make_optimization(train_feed)
-        if optimization.schedule.follows_metric and val is None:
+        total_steps = settings.total_steps(train_feed.length())
+        optimizers = Optimizers(
+            self._turns, strategy, self._groups, total_steps, settings.ema_decay
+        )
+        if not validation and any(each.schedule.follows_metric for each in optimizers):
             raise ConfigError("a plateau scheduler needs validation data; give some")
-        check_monitor(settings, val_feed)
-        stepper = Stepper(train_feed, settings, optimization)
-        callbacks = Callbacks(self.callbacks, strategy, optimization.optimizer)
-        self.optimizer, self.progress = optimization.optimizer, Progress()
+        self.optimizer, self.progress = optimizers.first.optimizer, Progress()
+        callbacks.optimizer, callbacks.optimizers = self.optimizer, optimizers.by_name
+        stepper = Stepper(train_feed, settings, optimizers, callbacks, self.progress)
+        check_validation(settings, validation, module)
 
         training = Snapshot(
             fingerprints=fingerprints,
             switches=switches,
-            freezing=stepper.freezing,
-            optimization=optimization,
-            compiled_steps=stepper.compiled,
-            optimizer_mode=optimization.mode,
-            scaler=stepper.gradients,
+            **stepper.parts(),
             loader=train_feed,
             progress=self.progress,
             callbacks=callbacks,
@@ -183,33 +195,34 @@ class Trainer:
         if saved is None:
             stepper.compiled.choose(callbacks.watcher())
         else:
+            optimizers.require_same(states_in(saved))
             training.restore(saved)
+            validation.require_same_sets(self.progress.history)
             self.progress.best_step = store.take_over(saved, self._extra)
 
         return Run(
             settings=settings,
             strategy=strategy,
             train=train_feed,
-            val=val_feed,
-            optimization=optimization,
+            val=validation,
+            optimizers=optimizers,
             stepper=stepper,
-            audit=Audit(strategy, optimization),
+            audit=Audit(strategy, optimizers),
             saver=Saver(store, module, self.progress, weights, training, self._extra),
             progress=self.progress,
             callbacks=callbacks,
             folder=self.folder,
         )
 
-    def _make_optimization(self, train: Feed) -> Optimization:
-        total_steps = self.settings.total_steps(train.length())
-        make_schedule = functools.partial(Schedule, self._make_scheduler, total_steps=total_steps)
-        parameters, splits = self.strategy.parameters_by_name(), self.strategy.splits
-        return Optimization(parameters, self._make_optimizer, make_schedule, self._groups, splits)
-
     @contextlib.contextmanager
     def _on_device(self) -> Iterator[None]:
         devices = self.devices
-        with device_guard(devices[0]), explaining_errors(devices), using(self._backend, devices):
+        with (
+            device_guard(devices[0]),
+            explaining_errors(devices),
+            using(self._backend, devices),
+            deterministic_kernels() if self.settings.deterministic else contextlib.nullcontext(),
+        ):
             yield
 
     def _checked(self) -> contextlib.AbstractContextManager[None]:

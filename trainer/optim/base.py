@@ -16,6 +16,10 @@ from trainer.tables import Table
 from trainer.uncompiled import uncompiled
 
 
+def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
 class _Optimizer(torch.optim.Optimizer):
     """torch's, less the decorators that import the compiler on their first call."""
 

@@ -23,6 +23,7 @@ class ModelWithTask(nn.Module):
         self.model, self.task = model, task
         self.autocast_dtype, self.device_type = autocast, device_type
         self.__dict__["compiled"] = None  # Not a submodule, or its tensors would count twice.
+        self.step_name = "step"  # The task's method. Each of several optimizers has its own.
 
     def compile_model(self) -> None:
         self.__dict__["compiled"] = torch.compile(self.model)
@@ -37,8 +38,8 @@ class ModelWithTask(nn.Module):
         with self._autocast():
             if predict:
                 return self.task.predict(model, batch)
-            output = self.task.step(model, batch)
-        _check_output(output, self.task)
+            output = getattr(self.task, self.step_name)(model, batch)
+        _check_output(output, self.task, self.step_name)
         if self.training:  # Only evaluation needs predictions, so they need not leave the device.
             return StepOutput(output.loss_sum, output.count, scalars=output.scalars)
         return output
@@ -53,17 +54,17 @@ def _whole_name(name: str) -> str:
     return name.removesuffix(SHARE) + "weight" if name.rpartition(".")[2] == SHARE else name
 
 
-def _check_output(output: Any, task: Task) -> None:
+def _check_output(output: Any, task: Task, method: str) -> None:
     if not isinstance(output, StepOutput) or output.loss_sum.dim() != 0:
         raise ConfigError(
-            f"{type(task).__name__}.step must return StepOutput(loss_sum, count) with a "
+            f"{type(task).__name__}.{method} must return StepOutput(loss_sum, count) with a "
             "scalar loss_sum; sum the loss over the rows"
         )
     for name in output.scalars or ():
         if name in RESERVED_NAMES or str(name).startswith("/"):
             raise ConfigError(
-                f"{type(task).__name__}.step gives a scalar named {name!r}, but the trainer uses "
-                f"that name itself; give it another, such as 'own_{name.lstrip('/')}'"
+                f"{type(task).__name__}.{method} gives a scalar named {name!r}, but the trainer "
+                f"uses that name itself; give it another, such as 'own_{name.lstrip('/')}'"
             )
 
 

@@ -48,8 +48,8 @@ class _AloneIn:
         if _COLLECTIVE.search(name):
             raise ConfigError(
                 f"{self._caller} called a collective ({name}), directly or through the trainer. "
-                "Callbacks run on rank 0 alone, so the other ranks would never answer. Do it "
-                "after fit."
+                "It runs on rank 0 alone, so the other ranks would never answer. Give the class "
+                "every_rank = True, or do it after fit."
             )
         return getattr(self._group, name)
 

@@ -5,7 +5,7 @@ first agree, on the host, on what each of them holds.
 """
 
 import contextlib
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -26,24 +26,25 @@ class Reducer:
         self._names: dict[Tensor, str] = {p: name for name, p in module.named_parameters()}
         self._tables = {weight: Table(weight) for weight in table_weights(module)}
         self._bucketed: set[str] = set()
-        self._buckets: Buckets | None = None
+        self._buckets: dict[Tensor, Buckets] = {}  # For each optimizer, by its first parameter.
 
     def backward(self, loss: Tensor | None, run: Backward, parameters: Sequence[Tensor]) -> None:
         """`run` a step's last backward pass, and leave the mean over ranks in each `.grad`."""
-        bucketed = self._choose_buckets(parameters)
+        buckets = self._choose_buckets(parameters)
+        bucketed = set(buckets.parameters if buckets else ())
         others = [each for each in parameters if each not in bucketed]
         sparse = None
         with contextlib.ExitStack() as stack:
             for weight in self._tables.keys() & others:
                 stack.enter_context(self._tables[weight].deferring())
-            if self._buckets is not None:
-                sparse = self._buckets.backward(loss, run)
+            if buckets is not None:
+                sparse = buckets.backward(loss, run)
             elif loss is not None:
                 run(loss)
         if others:
             self._reduce_afterwards(others)
-        if sparse is not None and self._buckets:
-            self._add_sparse(self._buckets.parameters, sparse)
+        if sparse is not None and buckets:
+            self._add_sparse(buckets.parameters, sparse)
 
     def _add_sparse(self, bucketed: Sequence[Tensor], sparse: Mapping[Tensor, Tensor]) -> None:
         """For a parameter whose gradient is dense in some steps, and sparse in others."""
@@ -55,12 +56,16 @@ class Reducer:
             if grad is not None:
                 parameter.grad = grad if parameter.grad is None else grad + parameter.grad
 
-    def _choose_buckets(self, parameters: Sequence[Tensor]) -> Collection[Tensor]:
+    def _choose_buckets(self, parameters: Sequence[Tensor]) -> Buckets | None:
+        if not parameters:
+            return None
         wanted = [p for p in parameters if p.requires_grad and self._names.get(p) in self._bucketed]
-        if not (self._buckets and self._buckets.holds_just(wanted)):
-            self._buckets = None  # First, or there would be two sets of them.
-            self._buckets = Buckets(wanted, self._hosts) if wanted else None
-        return set(wanted)
+        key = parameters[0]
+        if key in self._buckets and not self._buckets[key].holds_just(wanted):
+            del self._buckets[key]  # First, or there would be two sets of them.
+        if wanted and key not in self._buckets:
+            self._buckets[key] = Buckets(wanted, self._hosts)
+        return self._buckets.get(key)
 
     def _reduce_afterwards(self, parameters: Sequence[Tensor]) -> None:
         tables = [self._tables.get(each) or Table(each) for each in parameters]

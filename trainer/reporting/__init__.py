@@ -1,7 +1,9 @@
-"""Callbacks that show a run: on the console, in CSV, in TensorBoard and as a picture."""
+"""Callbacks that show a run: on the console, in CSV, in a tracker and as a picture."""
 
 from trainer.reporting.console import Console
-from trainer.reporting.files import History, TensorBoard
+from trainer.reporting.files import History
+from trainer.reporting.mlflow import MLflow
 from trainer.reporting.plots import LearningCurves
+from trainer.reporting.trackers import TensorBoard
 
-__all__ = ["Console", "History", "LearningCurves", "TensorBoard"]
+__all__ = ["Console", "History", "LearningCurves", "MLflow", "TensorBoard"]

@@ -11,6 +11,7 @@ _BAR_SECONDS, _LOG_SECONDS = 0.2, 30.0
 _ENDINGS = {
     "max_epochs": "Finished the last epoch",
     "max_steps": "Reached trainer.max_steps",
+    "max_time": "Reached trainer.max_time",
     "early_stopping": "Stopped early, with no recent improvement,",
     "callback": "A callback stopped the run",
 }
@@ -49,8 +50,13 @@ class Console(events.Callback):
             self.screen.print(f"step {event.step:,}  {text}")
 
     def on_evaluation(self, event: events.Evaluation) -> None:
-        shown = {k: v for k, v in event.row.items() if k not in ("lr", "val_rows")}
+        hidden = "lr", "val_rows", *(f"{name}_lr" for name in getattr(event, "optimizers", ()))
+        shown = {k: v for k, v in event.row.items() if k not in hidden and "/rows" not in k}
+        if "rows_per_second" in event.speed:
+            shown["rows/s"] = round(event.speed["rows_per_second"])
         line = "  ".join(f"{name} {short(value)}" for name, value in shown.items())
+        if "data_wait" in event.speed:
+            line += f"  data_wait {event.speed['data_wait']:.0%}"
         self.screen.print(line + "  *" * (event.is_best and bool(event.metrics)), soft_wrap=True)
 
     def on_run_end(self, event: events.RunEnd) -> None:

@@ -28,7 +28,7 @@ class LearningCurves(events.Callback):
         from matplotlib.figure import Figure
 
         keys = [key.partition("_") for key in columns_of(event.history)]
-        found = [name for part, _, name in keys if part in _PARTS and name != "rows"]
+        found = [name for part, _, name in keys if part in _PARTS and name.split("/")[-1] != "rows"]
         names = list(dict.fromkeys(found))[:_MOST_PANELS]
         columns, rows = min(len(names), _COLUMNS), -(-len(names) // _COLUMNS)
         figure = Figure(figsize=(4.2 * columns, 3.2 * rows), layout="constrained")

@@ -73,7 +73,10 @@ class OrderedLoader:
         for batch in make(self._plan(order), self.epoch):
             self.position = reached = min(reached + self.batch_size, self.rows)
             yield batch
-        self.epoch, self.position = self.epoch + 1, 0
+        self.begin_epoch(self.epoch + 1)
+
+    def begin_epoch(self, epoch: int) -> None:
+        self.epoch, self.position = epoch, 0
 
     def in_order(self) -> Iterator[Any]:
         """A pass for evaluation: every row, unshuffled, and leaving the state alone."""

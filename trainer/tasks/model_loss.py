@@ -10,6 +10,7 @@ from trainer.batches import count_rows
 from trainer.errors import ConfigError, DataError
 from trainer.notices import Notices
 from trainer.tasks.base import StepOutput, Task
+from trainer.tasks.supervised import class_metrics, class_probabilities
 
 
 class ModelLoss(Task):
@@ -17,7 +18,8 @@ class ModelLoss(Task):
 
     Uneven shards weigh right only if we know what that mean is over. It is taken to be the integer
     labels in `batch[label_key]` other than `ignore_index`, or else the rows. Set `shifted` for a
-    language model that does not predict each row's first label.
+    language model that does not predict each row's first label. With `classifier`, the logits
+    are scored as `Classification` scores them.
     """
 
     def __init__(
@@ -26,8 +28,10 @@ class ModelLoss(Task):
         ignore_index: int = -100,
         shifted: bool = False,
         metrics: Mapping[str, Any] | None = None,
+        classifier: bool = False,
     ) -> None:
         super().__init__(metrics)
+        self.classifier = classifier
         self.label_key, self.ignore_index, self.shifted = label_key, ignore_index, shifted
         self._notices = Notices()
 
@@ -41,7 +45,7 @@ class ModelLoss(Task):
             )
         loss, labels = loss.float().reshape(()), batch.get(self.label_key)
         # Logits can be huge, so they leave the replica only if a metric wants them.
-        seen = (_logits(output, 1), labels) if self.metrics else ()
+        seen = (_logits(output, 1), labels) if self.metrics or self.classifier else ()
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             rows = count_rows(batch) or count_rows(labels) or 1
             return StepOutput(loss * rows, rows, *seen)
@@ -55,7 +59,21 @@ class ModelLoss(Task):
         return StepOutput(torch.where(count > 0, loss, 0.0) * count, count, *seen)
 
     def predict(self, model: nn.Module, batch: Any) -> Tensor:
-        return _logits(_call(model, batch), int(self.label_key in batch))
+        logits = _logits(_call(model, batch), int(self.label_key in batch))
+        return self.scores(logits) if self.classifier else logits
+
+    def scores(self, predictions: Any) -> Any:
+        if not self.classifier:
+            return predictions
+        if predictions.dim() > 2:
+            raise ConfigError(
+                f"task.classifier is for one label in a row, but the logits have the shape "
+                f"{list(predictions.shape)}; leave it out, and give task.metrics"
+            )
+        return class_probabilities(predictions)
+
+    def default_metrics(self, scores: Any) -> dict[str, Any]:
+        return class_metrics(scores) if self.classifier else {}
 
 
 def _call(model: nn.Module, batch: Any) -> Any:

@@ -144,24 +144,30 @@ class Classification(_Weighted):
         self._checked.add(targets.device)
 
     def scores(self, predictions: Tensor) -> Tensor:
-        """Probabilities: of class 1 if there are two classes, else of each class."""
-        logits = predictions.double()  # In float32, confident rows would tie at 1.
-        if _is_binary(logits):
-            return logits.sigmoid().flatten()
-        probabilities = logits.softmax(1)
-        return probabilities[:, 1] if logits.shape[1] == 2 and logits.dim() == 2 else probabilities
+        return class_probabilities(predictions)
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
-        from trainer.tasks import metrics
-
-        if scores.dim() == 1:
-            return metrics.for_two_classes()
-        return metrics.for_classes(scores.shape[1])
+        return class_metrics(scores)
 
     def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
         if scores.dim() == 1:
             return {"accuracy": BinaryAccuracy(), "auroc": AUROC()}
         return {"accuracy": MulticlassAccuracy()}
+
+
+def class_probabilities(logits: Tensor) -> Tensor:
+    """Of class 1 if there are two classes, else of each class."""
+    logits = logits.double()  # In float32, confident rows would tie at 1.
+    if _is_binary(logits):
+        return logits.sigmoid().flatten()
+    probabilities = logits.softmax(1)
+    return probabilities[:, 1] if logits.shape[1] == 2 and logits.dim() == 2 else probabilities
+
+
+def class_metrics(scores: Tensor) -> dict[str, Any]:
+    from trainer.tasks import metrics
+
+    return metrics.for_two_classes() if scores.dim() == 1 else metrics.for_classes(scores.shape[1])
 
 
 def _is_binary(outputs: Tensor) -> bool:

@@ -82,7 +82,7 @@ class Job:
         show_placement(placement)
         if metrics:
             records.write_json(self.folder / "metrics.json", metrics)
-        if rows := [{"data": part, **values} for part, values in metrics.items() if values]:
+        if rows := _row_for_each_set(metrics):
             show_table(rows)
         print(f"Run folder: {self.folder}")
 
@@ -119,6 +119,17 @@ def from_rank_0(read: Callable[[], Any]) -> Any:
     box = [read() if global_rank() == 0 else None]
     dist.broadcast_object_list(box, src=0, device=CPU)
     return box[0]
+
+
+def _row_for_each_set(metrics: Mapping[str, Mapping[str, float]]) -> list[dict[str, Any]]:
+    rows: dict[str, dict[str, Any]] = {}
+    for part, values in metrics.items():
+        for key, value in values.items():
+            name, _, metric = key.partition("/")
+            is_of_a_set = f"{name}/rows" in values and metric
+            data, column = (f"{part}.{name}", metric) if is_of_a_set else (part, key)
+            rows.setdefault(data, {"data": data})[column] = value
+    return list(rows.values())
 
 
 def _plan_of_all_ranks(devices: list[torch.device]) -> list[dict[str, str]]:

@@ -1,5 +1,6 @@
 """`mode=train`."""
 
+import copy
 import logging
 from collections.abc import Mapping
 from typing import Any
@@ -24,7 +25,8 @@ log = logging.getLogger("trainer")
 
 def train(job: Job) -> Outcome:
     config, console = job.config, reporting.Console()
-    callbacks = [console, *_callbacks(job)] if job.writes else []
+    own = _own_callbacks(job)
+    callbacks = [console, *_with_bundled(job, own)] if job.writes else own
     origin: Origin | None = from_rank_0(lambda: find_origin(config, job.folder))
     is_resumed = origin is not None and origin.is_resumed
     encoding = warm_start.encoding_to_keep(config, origin)
@@ -45,6 +47,7 @@ def train(job: Job) -> Outcome:
         optimizer=components.factory(config.optimizer, "optimizer"),
         scheduler=config.scheduler and components.factory(config.scheduler, "scheduler"),
         param_groups=config.param_groups,
+        optimizers=_optimizers(config.optimizers),
         callbacks=[_Provenance(job, datasets, changes), *callbacks],
         folder=job.folder,
         extra={
@@ -65,19 +68,24 @@ def train(job: Job) -> Outcome:
         trainer.task, datasets["train"], datasets.get("val")
     )
 
-    metrics = {"val": trainer.fit(loaders["train"], loaders.get("val"), config.resume)}
+    named = {part[4:]: each for part, each in loaders.items() if part.startswith("val.")}
+    metrics = {"val": trainer.fit(loaders["train"], named or loaders.get("val"), config.resume)}
+    monitor = trainer.progress.monitor if metrics["val"] else None
+    if trainer.stop_reason == "max_time":  # It is not finished, and has no time for the test set.
+        return Outcome(metrics, monitor, is_finished=False)
     metrics["test"] = trainer.evaluate(loaders["test"]) if "test" in loaders else {}
     job.finish(trainer, list(loaders.values()), metrics)
-    verdict.warn_if_no_better(trainer.task, datasets, metrics, trainer.progress.history)
-    return Outcome(metrics, trainer.progress.monitor if metrics["val"] else None)
+    for callback in own:
+        if isinstance(callback, reporting.MLflow):
+            callback.record_results(metrics)
+    if not config.trainer.limit_batches:  # The constant's loss is of all rows.
+        verdict.warn_if_no_better(trainer.task, datasets, metrics, trainer.progress.history)
+    return Outcome(metrics, monitor)
 
 
 def _read(data: Datasets, encoding: Mapping[str, Any] | None) -> dict[str, Any]:
-    """The datasets that the run has, of "train", "val" and "test"."""
-    train, val = data.training(encoding)
-    datasets = {"train": train}
-    if val is not None:
-        datasets["val"] = val
+    """All that the run has, by their keys under `data`."""
+    datasets = data.training(encoding)
     if data.data.test is not None:
         datasets["test"] = data.read("test")
     kind = data.data.reader["_target_"].rpartition(".")[2].removesuffix("Reader").lower()
@@ -100,14 +108,34 @@ def _warm_start(job: Job, model: nn.Module, is_resumed: bool) -> None:
         Weights(model).load_state_dict(job.read_checkpoint("model")["model"])
 
 
-def _callbacks(job: Job) -> list[Callback]:
-    nodes = {"logger": job.config.logger}
-    nodes |= {f"callbacks.{name}": node for name, node in job.config.callbacks.items()}
-    for key, node in nodes.items():
-        if job.config.model in (node or {}).values():
+def _optimizers(nodes: Mapping[str, Any]) -> dict[str, Any]:
+    """With a factory in place of each optimizer's and scheduler's config."""
+    optimizers = copy.deepcopy({name: node or {} for name, node in nodes.items()})
+    for name, options in optimizers.items():
+        for key in ("optimizer", "scheduler"):
+            if isinstance(options, dict) and options.get(key) is not None:
+                options[key] = components.factory(options[key], f"optimizers.{name}.{key}")
+    return optimizers
+
+
+def _own_callbacks(job: Job) -> list[Callback]:
+    """Those of the config. Other ranks than 0 build only the ones that are for every rank."""
+    given = {"logger": job.config.logger}
+    given |= {f"callbacks.{name}": node for name, node in job.config.callbacks.items()}
+    nodes = {key: node for key, node in given.items() if node is not None}
+    built = {}
+    for key, node in nodes.items() if job.writes else ():
+        if job.config.model in node.values():
             log.warning(f"{key} gets a second model, which is not trained. Use event.model.")
-    callbacks: list[Callback] = [reporting.History()]
-    callbacks += [components.build(node, key) for key, node in nodes.items() if node is not None]
+        built[key] = components.build(node, key)
+    shared = from_rank_0(lambda: [key for key in built if getattr(built[key], "every_rank", False)])
+    if job.writes:
+        return list(built.values())
+    return [components.build(nodes[key], key) for key in shared]
+
+
+def _with_bundled(job: Job, own: list[Callback]) -> list[Callback]:
+    callbacks = [reporting.History(), *own]
     if RequirementCache("matplotlib"):
         callbacks.append(reporting.LearningCurves())
     if job.traffic:

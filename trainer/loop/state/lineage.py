@@ -1,7 +1,7 @@
 """A resumed state's own past. Its folder may also hold a later state, or have lost a file."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,6 +64,7 @@ def set_future_aside(
     suspects = [files.last, files.previous] if is_rewound else []
     if best is None or best.file != files.best:
         suspects = [files.best, files.previous, *suspects]
+    suspects += [file for step, file in files.kept().items() if step > progress.step]
     steps = {}
     for file in dict.fromkeys(suspects):
         content = read_if_whole(file, read_mapped)
@@ -74,3 +75,11 @@ def set_future_aside(
         log.warning(
             f"The run had gone beyond step {progress.step:,}. The later files are in {folder}."
         )
+
+
+def kept_in_past(resumed: Content, source: Checkpoints | None) -> Iterator[Content]:
+    progress = Progress.of(resumed)
+    for file in source.kept().values() if source else ():
+        content = read_if_whole(file, read_mapped)
+        if content and is_past(content, progress):
+            yield content

@@ -35,7 +35,7 @@ class Saver:
             content = {**self.extra, **content, **self.training.capture()}
         elif not progress.metrics:
             return
-        self.store.write(content, is_best, may_overlap=not is_last)
+        self.store.write(content, progress, is_best, may_overlap=not is_last)
 
     def restore_best(self) -> tuple[int, dict[str, float]]:
         """Load the best weights. Returns their step and their validation metrics."""

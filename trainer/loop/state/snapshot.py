@@ -40,11 +40,16 @@ class Snapshot(Generic[Part]):
         return content
 
     def restore(self, content: Mapping[str, Any]) -> None:
-        states = {name: content[name] for name in _AT_TOP_LEVEL if name in content}
-        for name, keys in _SPREAD.items():
-            if all(key in content for key in keys):
-                states[name] = {key: content[key] for key in keys}
-        states |= content.get(_LATER, {})
+        states = states_in(content)
         for name, part in self.parts.items():
             if name in states:
                 part.load_state_dict(states[name])
+
+
+def states_in(content: Mapping[str, Any]) -> dict[str, Any]:
+    """By the name of their part."""
+    states = {name: content[name] for name in _AT_TOP_LEVEL if name in content}
+    for name, keys in _SPREAD.items():
+        if all(key in content for key in keys):
+            states[name] = {key: content[key] for key in keys}
+    return states | content.get(_LATER, {})

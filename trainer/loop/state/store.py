@@ -6,11 +6,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from trainer.checkpoint import share_sets
+from trainer.checkpoint import sealed, share_sets
 from trainer.checkpoint.folder import Checkpoints, read_mapped, read_newest, read_summary
 from trainer.checkpoint.writer import Writer
 from trainer.errors import CheckpointError, TrainerError
 from trainer.loop.progress import Progress
+from trainer.loop.settings import Settings
 from trainer.loop.state import lineage
 from trainer.loop.state.snapshot import OWN_KEYS
 from trainer.parallel.strategies import Strategy
@@ -24,8 +25,10 @@ _KEPT_IN_MEMORY = ("model", "task", "step", "metrics")
 class Store:
     """With no folder, it keeps only the best weights, in memory."""
 
-    def __init__(self, strategy: Strategy, folder: Path | None, resume: str | None) -> None:
-        self.strategy, self.resume = strategy, resume
+    def __init__(
+        self, strategy: Strategy, folder: Path | None, resume: str | None, settings: Settings
+    ) -> None:
+        self.strategy, self.resume, self.settings = strategy, resume, settings
         self.files = Checkpoints(folder) if folder is not None and strategy.rank == 0 else None
         self.is_on_disk = strategy.broadcast_object(self.files is not None)
         self._writer = Writer()
@@ -45,12 +48,16 @@ class Store:
         """Make the folder that of the resumed state. Returns the step of its best weights."""
         return self._from_rank_0(lambda: self._take_over(resumed, extra))
 
-    def write(self, content: Mapping[str, Any], is_best: bool, may_overlap: bool) -> None:
+    def write(
+        self, content: Mapping[str, Any], progress: Progress, is_best: bool, may_overlap: bool
+    ) -> None:
         """If it `may_overlap` with training, the save is complete only after `wait`."""
+        keep = self._steps_to_keep(progress)
         if not self.strategy.splits:
-            self._is_writing = self._from_rank_0(lambda: self._write(content, is_best, may_overlap))
+            write = functools.partial(self._write, content, is_best, keep, may_overlap)
+            self._is_writing = self._from_rank_0(write)
         elif self.is_on_disk:
-            self._write_sharded(content, is_best)
+            self._write_sharded(content, is_best, keep)
         elif is_best:
             self._keep_in_memory(content)
             self.own_best = self._best
@@ -78,15 +85,31 @@ class Store:
         files = self.files
         return self._on_rank_0(lambda: _read_best(files) if files else self._best) or {}
 
-    def _write(self, content: Mapping[str, Any], is_best: bool, may_overlap: bool) -> bool:
+    def _steps_to_keep(self, progress: Progress) -> list[int]:
+        if self.files is None or self.settings.keep_best == 1:
+            return []
+        steps = set(self.files.kept())
+        if progress.history and progress.is_evaluated:
+            steps.add(progress.step)
+        return sorted(steps, key=progress.rank)[: self.settings.keep_best]
+
+    def _to_write(self, files: Checkpoints, content: Mapping[str, Any]) -> Mapping[str, Any]:
+        if not self.settings.save_frozen_once:
+            return content
+        module = self.strategy.module
+        return files.without_frozen(content, {"model": module.model, "task": module.task})
+
+    def _write(
+        self, content: Mapping[str, Any], is_best: bool, keep: list[int], may_overlap: bool
+    ) -> bool:
         if self.files:
-            write = functools.partial(self.files.save, is_best=is_best)
-            return self._writer.save(content, write, may_overlap)
+            write = functools.partial(self.files.save, is_best=is_best, keep=keep)
+            return self._writer.save(self._to_write(self.files, content), write, may_overlap)
         if is_best:
             self._keep_in_memory(content)
         return False
 
-    def _write_sharded(self, content: Mapping[str, Any], is_best: bool) -> None:
+    def _write_sharded(self, content: Mapping[str, Any], is_best: bool, keep: list[int]) -> None:
         files: Any = self.files
         sets = self._from_rank_0(lambda: files.new_share_sets(self.strategy.world_size, is_best))
         problem = None
@@ -96,7 +119,7 @@ class Store:
             problem = str(error)
         if problems := list(filter(None, self.strategy.all_gather_object(problem))):
             raise CheckpointError(problems[0])
-        self._on_rank_0(lambda: files.save_sharded(content, sets))
+        self._on_rank_0(lambda: files.save_sharded(content, sets, keep))
 
     def _find(self) -> dict[str, Any] | None:
         files, resume = self.files, self.resume
@@ -126,13 +149,20 @@ class Store:
             lineage.set_future_aside(resumed, files, best, is_rewound=path.is_file())
             is_last = path.is_dir() and files.has_whole_last
         else:
-            best = lineage.find_best(resumed, Checkpoints.around(path))
+            source = Checkpoints.around(path)
+            best = lineage.find_best(resumed, source)
             is_last = False
+            if files is not None and self.settings.keep_best > 1:
+                for content in lineage.kept_in_past(resumed, source):
+                    sealed.write(self._packed(files, content), files.kept_file(content["step"]))
 
         self._install_best(best)
         if files is not None and (not is_last or _has_changed(extra, resumed)):
-            files.save(files.pack_copy({**resumed, **extra}))
+            files.save(self._packed(files, {**resumed, **extra}))
         return best.content["step"] if best else None
+
+    def _packed(self, files: Checkpoints, content: Mapping[str, Any]) -> dict[str, Any]:
+        return files.pack_copy(self._to_write(files, content))
 
     def _install_best(self, best: lineage.Best | None) -> None:
         if self.files is None:
@@ -140,7 +170,7 @@ class Store:
         elif best is None:  # Any that is left is damaged.
             self.files.best.unlink(missing_ok=True)
         elif best.file != self.files.best:
-            self.files.save_best(self.files.pack_copy(best.content))
+            self.files.save_best(self._packed(self.files, best.content))
 
     def _keep_in_memory(self, content: Mapping[str, Any]) -> None:
         self._best, self.own_best = {}, None  # First, or there would be two.

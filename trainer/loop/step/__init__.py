@@ -1,6 +1,6 @@
 """One optimizer step: gradients over a window of batches, then the update."""
 
-from trainer.loop.step.optimization import Optimization
-from trainer.loop.step.update import Stepper
+from trainer.loop.step.optimizers import Optimizers
+from trainer.loop.step.stepper import Stepper
 
-__all__ = ["Optimization", "Stepper"]
+__all__ = ["Optimizers", "Stepper"]

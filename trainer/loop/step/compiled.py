@@ -27,8 +27,12 @@ _MOST_STEPS = 1024
 class CompiledSteps:
     """They round differently from general steps, so a run keeps the path that it began on."""
 
-    def __init__(self, train: Feed, settings: Settings, optimization: Optimization) -> None:
+    def __init__(
+        self, train: Feed, settings: Settings, optimization: Optimization, obstacle: str | None
+    ) -> None:
+        """`obstacle` is one that lasts for the whole run."""
         self.train, self.settings, self.optimization = train, settings, optimization
+        self._lasting = obstacle
         self.is_chosen = False
         self.steps_per_call = 1
 
@@ -46,7 +50,7 @@ class CompiledSteps:
         return self.train.is_by_rows and self._obstacle() is None
 
     def _obstacle(self) -> str | None:
-        return eligibility.obstacle(self.train, self.settings, self.optimization)
+        return self._lasting or eligibility.obstacle(self.train, self.settings, self.optimization)
 
     def run(self, batches: list[np.ndarray], tally: Tally) -> tuple[float, Tensor, int]:
         """A step for each array of row numbers. Returns the last one's rate, loss and count."""

@@ -14,8 +14,8 @@ from trainer.backends import backend_for
 from trainer.loop.feed import Feed
 from trainer.loop.own_code import is_patched
 from trainer.loop.settings import Settings
-from trainer.loop.step.mode import parameters_of
 from trainer.loop.step.optimization import Optimization
+from trainer.optim.base import parameters_of
 from trainer.sparse import SparseLinear, SparseLoader
 
 _TASKS = tasks.Classification, tasks.Multilabel, tasks.Regression
@@ -35,7 +35,7 @@ def obstacle(train: Feed, settings: Settings, optimization: Optimization) -> str
     module = train.strategy.module
     optimizer: Any = optimization.optimizer
     plain = Settings()
-    for name in ("accumulate", "clip_norm", "precision", "compile"):
+    for name in ("accumulate", "clip_norm", "precision", "compile", "ema_decay"):
         if getattr(settings, name) != getattr(plain, name):
             return f"trainer.{name} is set"
     if type(module.task) not in _TASKS or is_patched(module.task):

@@ -4,8 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from trainer.errors import ConfigError
-from trainer.loop.step.optimization import Optimization
+from trainer.loop.step.optimizers import Optimizers
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.strategies import Strategy
 
@@ -53,8 +52,8 @@ class StartingSwitches:
 class Freezing:
     """Every rank takes on rank 0's switches, and what is unfrozen joins the optimizer."""
 
-    def __init__(self, strategy: Strategy, optimization: Optimization) -> None:
-        self.strategy, self.optimization = strategy, optimization
+    def __init__(self, strategy: Strategy, optimizers: Optimizers) -> None:
+        self.strategy, self.optimizers = strategy, optimizers
         parameters = strategy.module.parameters_by_name()
         self._frozen = {name: each for name, each in parameters.items() if not each.requires_grad}
         self._switches = Switches(strategy.module)
@@ -79,22 +78,17 @@ class Freezing:
         self._switches.write(now)
         self._seen = now
 
-        present = set(self.optimization.parameters)
+        present = set(self.optimizers.parameters)
         thawed = [name for name, each in self._frozen.items() if each.requires_grad]
         names = [name for name in thawed if self._frozen[name] not in present]
         if names:
             self._join(names)
-            steps = self.optimization.steps
+            steps = max(each.steps for each in self.optimizers)
             log.info(f"{_listed(names)} joined the optimizer after step {steps:,}.")
         return bool(names)
 
     def _join(self, names: list[str]) -> None:
-        if self.optimization.needs_closure:
-            raise ConfigError(
-                f"{_listed(names)} was unfrozen, but {type(self.optimization.optimizer).__name__} "
-                "cannot take new parameters; call fit again, which makes a new optimizer"
-            )
-        if left_out := self.optimization.add_parameters(names):
+        if left_out := self.optimizers.add_parameters(names):
             log.warning(
                 f"{_listed(left_out)} was unfrozen but will not train, because the optimizer's "
                 "factory does not use the parameters that it is given."

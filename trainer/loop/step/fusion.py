@@ -6,8 +6,7 @@ import logging
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainer.loop.step.mode import parameters_of
-from trainer.optim.base import LazyOptimizer
+from trainer.optim.base import LazyOptimizer, parameters_of
 from trainer.parallel.strategies import Strategy
 from trainer.tables import Table, TableLayer
 from trainer.tables.sharded import SHARE

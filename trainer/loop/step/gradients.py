@@ -1,7 +1,7 @@
 """The gradient of the mean loss over a window of batches and over all ranks, ready to apply."""
 
 import contextlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from trainer.batches import Shard
 from trainer.loop.settings import Settings
-from trainer.loop.step.mode import parameters_of
+from trainer.loop.step.turns import Turn
 from trainer.loop.tally import Tally
 from trainer.notices import Notices
+from trainer.optim.base import parameters_of
 from trainer.optim.gradients import LayoutAdapter, clip_with_norm_, grad_norm, scale_grads_
 from trainer.parallel.module import at_least_one
 from trainer.parallel.strategies import Strategy
@@ -26,8 +27,14 @@ _CLEARED = (
 
 class Gradients:
     def __init__(
-        self, strategy: Strategy, settings: Settings, optimizer: torch.optim.Optimizer
+        self,
+        strategy: Strategy,
+        settings: Settings,
+        optimizer: torch.optim.Optimizer,
+        turn: Turn,
+        show: Callable[[torch.optim.Optimizer], None] | None,
     ) -> None:
+        self.turn, self.show = turn, show
         self.strategy, self.optimizer, self.clip_norm = strategy, optimizer, settings.clip_norm
         self.adapt_layouts = LayoutAdapter(optimizer)
         self.scaler = None
@@ -35,7 +42,7 @@ class Gradients:
             self.scaler = torch.amp.GradScaler(strategy.device.type)
             self.scaler.scale(torch.zeros((), device=strategy.device))  # For a rank with no rows.
         is_rescaled = self.clip_norm is not None or self.scaler is not None
-        self.must_be_written_out = settings.accumulate > 1 or is_rescaled
+        self.must_be_written_out = settings.accumulate > 1 or is_rescaled or show is not None
         self._notices = Notices()
 
     def compute(
@@ -62,16 +69,34 @@ class Gradients:
             self._backward(output, divisor, parameters, number == len(batches), fused)
             if output is not None and tally is not None:
                 tally.add(own[0], output.count, output.scalars)
+                if self.turn.name:
+                    tally.add_sum(self.turn.named("loss"), own[0], output.count)
 
         if len(batches) > 1:
             totals = strategy.all_reduce_loss(loss_sum, count)
             scale_grads_(parameters, divisor / at_least_one(totals[1]))
-        if self.scaler:
-            self._unscale(self.scaler, parameters)
-        if self.clip_norm:
-            clip_with_norm_(parameters, self.clip_norm, self._norm(parameters))
-        self.adapt_layouts()
         return totals
+
+    def prepare(self, tally: Tally | None) -> None:
+        """Make it ready for the optimizer."""
+        if self.scaler:
+            self._unscale(self.scaler, parameters_of(self.optimizer))
+        if self.show:
+            self.show(self.optimizer)
+        if self.clip_norm:
+            self._clip(self.clip_norm, tally)
+        self.adapt_layouts()
+
+    def _clip(self, limit: float, tally: Tally | None) -> None:
+        parameters = parameters_of(self.optimizer)
+        norm = self._norm(parameters)
+        clip_with_norm_(parameters, limit, norm)
+        if tally is None:
+            return
+        count: Any = 1
+        if self.scaler:  # A step that overflows is skipped.
+            norm, count = norm.nan_to_num(0, 0), norm.isfinite()
+        tally.add_sum(self.turn.named("grad_norm"), norm.to(self.strategy.device), count)
 
     def _unscale(self, scaler: Any, parameters: Sequence[Tensor]) -> None:
         _unshare_sparse_values(parameters)

@@ -8,15 +8,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainer.optim.base import parameters_of
 from trainer.placement.devices import CPU
 
 
 def has_modes(optimizer: Optimizer) -> bool:
     return all(callable(getattr(optimizer, name, None)) for name in ("train", "eval"))
-
-
-def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
 class OptimizerMode:

@@ -1,4 +1,4 @@
-"""A run's optimizer and schedule: making them, growing them, and restoring them."""
+"""An optimizer and its schedule: making them, growing them, and restoring them."""
 
 import copy
 import inspect
@@ -10,9 +10,10 @@ from torch.optim import Optimizer
 
 from trainer.errors import CheckpointError, ConfigError
 from trainer.loop.step import sharded
-from trainer.loop.step.groups import Groups, check_options, check_patterns, group_parameters
-from trainer.loop.step.mode import OptimizerMode, has_modes, parameters_of
+from trainer.loop.step.groups import Groups, check_options, group_parameters
+from trainer.loop.step.mode import OptimizerMode, has_modes
 from trainer.loop.step.schedule import Schedule
+from trainer.optim.base import parameters_of
 
 ParamGroups = list[dict[str, Any]]
 
@@ -29,10 +30,6 @@ class Optimization:
         self._named, self._groups, self._splits = parameters, groups, splits
         self._make_optimizer, self._make_schedule = make_optimizer, make_schedule
         trainable = {name: each for name, each in parameters.items() if each.requires_grad}
-        if not trainable:
-            raise ConfigError("the model has no parameter that requires a gradient")
-        check_patterns(parameters, groups)
-
         self.optimizer = make_optimizer(group_parameters(trainable, groups))
         check_options(self.optimizer, groups)
         if splits:
@@ -65,6 +62,11 @@ class Optimization:
 
     def add_parameters(self, names: list[str]) -> list[str]:
         """Give the optimizer new groups for these. Returns the names that its factory left out."""
+        if self.needs_closure:
+            raise ConfigError(
+                f"{names[0]} was unfrozen, but {type(self.optimizer).__name__} cannot take new "
+                "parameters; call fit again, which makes a new optimizer"
+            )
         wanted = {name: self._named[name] for name in names}
         # Only the factory knows their options, and any state that they start with.
         trial: Any = self._make_optimizer(group_parameters(wanted, self._groups))

@@ -9,8 +9,7 @@ from torch.optim import Optimizer
 
 from trainer.checkpoint.shares import SavedTensor, read_rows
 from trainer.errors import ConfigError
-from trainer.loop.step.mode import parameters_of
-from trainer.optim.base import LazyOptimizer
+from trainer.optim.base import LazyOptimizer, parameters_of
 from trainer.shares import Share, Split
 
 Splits = Mapping[Tensor, Split]

@@ -50,8 +50,8 @@ class ShardedTablesStrategy(DistributedStrategy):
             yield
         if self.world_size > 1 and before != [each._version for each in self._divided]:
             raise ConfigError(
-                f"{type(owner).__name__}.{method} changed a sharded weight. Callbacks run on rank "
-                "0 alone, so only its rows changed. Do that in the optimizer, or leave out shard=."
+                f"{type(owner).__name__}.{method} changed a sharded weight. It runs on rank 0 "
+                "alone, so only that rank's rows changed. Give the class every_rank = True."
             )
 
     @functools.cached_property

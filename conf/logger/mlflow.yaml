@@ -1,0 +1,5 @@
+_target_: trainer.reporting.MLflow
+uri: null
+experiment: placed-trainer
+name: null
+every: 50

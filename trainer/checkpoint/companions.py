@@ -1,0 +1,60 @@
+"""The files that a checkpoint names and cannot do without: its shares, and its frozen weights."""
+
+import re
+import shutil
+from pathlib import Path
+
+from trainer.checkpoint import sealed
+from trainer.checkpoint.checksum import DamagedError
+from trainer.checkpoint.shares import FOLDER, NAME, ShareSet
+from trainer.checkpoint.storage import RESERVED, frozen_file
+from trainer.errors import CheckpointError
+
+_NAMES = {FOLDER: NAME, "frozen": re.compile(r"[0-9a-f]{32}\.pt")}  # Ours, in each folder.
+
+
+def copy_companions(file: Path, checkpoints: Path) -> None:
+    """Before the file itself goes to that folder."""
+    for source in _named_by(file) if _all_in(file.parent) else ():
+        target = checkpoints / source.parent.name / source.name
+        target.parent.mkdir(exist_ok=True)
+        if source.is_dir():
+            shutil.copytree(source, target, dirs_exist_ok=True)
+        elif source.exists():
+            shutil.copy2(source, target)
+
+
+def remove_unused(checkpoints: Path) -> None:
+    """Those that no checkpoint in the folder names, be it a user's copy."""
+    if not (present := _all_in(checkpoints)):
+        return
+    try:
+        used = {path.name for file in checkpoints.glob("*.pt") for path in _named_by(file)}
+    except CheckpointError:  # A file that cannot be read just now may name any of them.
+        return
+    for path in present:
+        if path.name in used:
+            continue
+        if path.is_dir():
+            shutil.rmtree(path, ignore_errors=True)
+        else:
+            path.unlink(missing_ok=True)
+
+
+def _all_in(checkpoints: Path) -> list[Path]:
+    return [
+        path
+        for folder, pattern in _NAMES.items()
+        for path in (checkpoints / folder).glob("*")
+        if pattern.fullmatch(path.name)
+    ]
+
+
+def _named_by(file: Path) -> list[Path]:
+    try:
+        header = sealed.read(file, mapped=True)[RESERVED]
+        if "shares" in header:
+            return [ShareSet(file.parent, header["shares"], header["ranks"]).folder]
+        return [frozen_file(file.parent, header["frozen"])] if "frozen" in header else []
+    except DamagedError:
+        return []

@@ -1,0 +1,60 @@
+"""Frozen weights in a file of their own, `frozen/NAME.pt`, which all of a run's checkpoints name.
+
+The name is a hash of the weights, taken at each save. So one that changes after all, as a teacher's
+does, gets a new file.
+"""
+
+import copy
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainer.checkpoint import sealed
+from trainer.checkpoint.checksum import DamagedError
+from trainer.checkpoint.storage import FROZEN, frozen_file, is_plain_dense, pack
+
+
+def write_apart(
+    content: Mapping[str, Any], modules: Mapping[str, nn.Module], checkpoints: Path
+) -> Mapping[str, Any]:
+    """Returns the content without the frozen weights of `modules`, whose states it has by name."""
+    rest, frozen = dict(content), {}
+    for part, module in modules.items():
+        state = rest[part] = copy.copy(content[part])  # It keeps the `_metadata`.
+        parameters = module.named_parameters(remove_duplicate=False)
+        names = [name for name, parameter in parameters if not parameter.requires_grad]
+        frozen[part] = {name: state.pop(name) for name in names if _can_hash(state.get(name))}
+    if not any(frozen.values()):
+        return content
+    name = _hash(frozen)
+    file = frozen_file(checkpoints, name)
+    if not _is_whole(file):
+        sealed.write(pack({"name": name, **frozen}), file)
+        sealed.sync_folder(checkpoints)
+    return rest | {FROZEN: name}
+
+
+def _can_hash(value: Any) -> bool:
+    return type(value) is Tensor and is_plain_dense(value)
+
+
+def _hash(frozen: Mapping[str, Mapping[str, Tensor]]) -> str:
+    digest = hashlib.sha256()
+    for part, weights in frozen.items():
+        for name, weight in weights.items():
+            digest.update(repr((part, name, weight.dtype, list(weight.shape))).encode())
+            digest.update(
+                weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
+    return digest.hexdigest()[:32]
+
+
+def _is_whole(file: Path) -> bool:
+    try:
+        return file.exists() and bool(sealed.read(file, mapped=True))
+    except DamagedError:
+        return False

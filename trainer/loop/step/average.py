@@ -1,0 +1,199 @@
+"""An exponential moving average of the weights, which the model holds to evaluate and to save.
+
+While a table's row rests, its average closes in on it by `decay` in each step. So a row is brought
+up to date only when it is about to change, and a step costs what the batch holds.
+"""
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainer.backends import backend_for
+from trainer.checkpoint.shares import read_rows
+from trainer.errors import ConfigError
+from trainer.loop.step.fusion import has_own_step
+from trainer.loop.step.mode import has_modes
+from trainer.notices import Notices
+from trainer.optim.base import LazyOptimizer, parameters_of
+from trainer.parallel.strategies import Strategy
+from trainer.placement.devices import CPU
+from trainer.shares import Share
+from trainer.tables import Table, table_weights
+from trainer.tables.sharded import SHARE
+
+_KEEP_TO_THE_GRADIENT = torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam
+_TABLE_CHANGED = (
+    "was changed outside the optimizer's step. In the average of trainer.ema_decay, each row's new "
+    "value counts from that row's last update."
+)
+_AVERAGE_CHANGED = (
+    "was changed while the model held the average of trainer.ema_decay, so training goes on "
+    "without the change. Make it in on_step."
+)
+
+
+class Average:
+    """With no `decay` it only puts back the training weights of a run that had one."""
+
+    def __init__(
+        self, strategy: Strategy, decay: float | None, optimizers: Sequence[Optimizer]
+    ) -> None:
+        averaging = [type(each).__name__ for each in optimizers if has_modes(each)]
+        if decay and averaging:
+            raise ConfigError(
+                f"trainer.ema_decay cannot be used with {averaging[0]}, which keeps an average of "
+                "its own; leave it out"
+            )
+        self.strategy, self.decay = strategy, decay or 0.0
+        self._named = strategy.parameters_by_name()
+        self._names: dict[Tensor, str] = {each: name for name, each in self._named.items()}
+        self._tables = _tables_in(strategy.module)
+        self._steps = 0
+        self._averages: dict[Tensor, Tensor] = {}
+        self._as_of: dict[Tensor, Tensor] = {}  # For each row of a table, its average's step.
+        self._training_weights: dict[Tensor, Tensor] = {}  # While the model has the averages.
+        self._versions: dict[Tensor, int] = {}
+        self._notices = Notices()
+
+    @torch.no_grad()
+    def before_update(self, optimizer: Optimizer, fused: Mapping[Tensor, Table] | None) -> None:
+        """`fused` is None if the gradients are not known yet."""
+        for weight in parameters_of(optimizer):
+            if weight not in self._averages and weight in self._names:
+                self._start(weight)
+            if weight not in self._as_of:
+                continue
+            self._warn_if_changed([weight], _TABLE_CHANGED)
+            if fused is None or not _keeps_to_rows(optimizer, weight.grad):
+                self._catch_up(weight, slice(None))
+                continue
+            if weight.grad is not None:
+                self._catch_up(weight, weight.grad._indices()[0])
+            for matrix, upstream in fused[weight].pending if weight in fused else ():
+                self._catch_up(weight, backend_for(upstream).compact(matrix)[0].long())
+
+    @torch.no_grad()
+    def after_step(self) -> None:
+        self._steps += 1
+        if dense := [weight for weight in self._averages if weight not in self._as_of]:
+            averages = [self._averages[weight] for weight in dense]
+            weights = [weight.to(self._averages[weight].dtype) for weight in dense]
+            torch._foreach_lerp_(averages, weights, 1 - self.decay)
+        self._note_versions()
+
+    def _start(self, weight: Tensor) -> None:
+        # In half precision, so small a step towards the weight would round to nothing.
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        self._averages[weight] = weight.detach().to(dtype, copy=True)
+        if weight in self._tables:
+            self._as_of[weight] = torch.full((len(weight),), self._steps, device=weight.device)
+
+    def _catch_up(self, weight: Tensor, rows: Tensor | slice) -> None:
+        """`rows` may repeat, since each repeat writes the same values."""
+        average, as_of = self._averages[weight], self._as_of[weight]
+        kept = _share_kept(self.decay, self._steps - as_of[rows], average)
+        average[rows] = weight[rows].to(average.dtype).lerp(average[rows], kept)
+        as_of[rows] = as_of.new_full((), self._steps)
+
+    @contextlib.contextmanager
+    def training(self) -> Iterator[None]:
+        """Afterwards the model has the averages."""
+        try:
+            yield
+        finally:
+            if not self._training_weights:
+                self._put_in_averages()
+
+    @contextlib.contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """It leaves the averages as they are, so how often a run evaluates cannot change it."""
+        self._warn_if_changed(self._as_of, _TABLE_CHANGED)
+        self._training_weights = {w: w.detach().to(CPU, copy=True) for w in self._averages}
+        self._put_in_averages()
+        yield
+        self._warn_if_changed(self._averages, _AVERAGE_CHANGED)
+        with torch.no_grad():
+            for weight, values in self._training_weights.items():
+                weight.copy_(values)
+        self._training_weights = {}
+        self._note_versions()
+
+    @torch.no_grad()
+    def _put_in_averages(self) -> None:
+        for weight, average in self._averages.items():
+            if weight in self._as_of:
+                kept = _share_kept(self.decay, self._steps - self._as_of[weight], average)
+                average = weight.to(average.dtype).lerp_(average, kept)  # With no third table.
+            weight.copy_(average)
+        self._note_versions()
+
+    def _note_versions(self) -> None:
+        self._versions = {weight: weight._version for weight in self._averages}
+
+    def _warn_if_changed(self, weights: Iterable[Tensor], message: str) -> None:
+        for weight in weights:
+            if self._versions.get(weight, weight._version) != weight._version:
+                self._notices.warn(f"{self._names[weight]} {message}", about=message)
+
+    def state_dict(self) -> dict[str, Any] | None:
+        """Within `evaluating`."""
+        if not self._averages:
+            return None
+        weights = {}
+        for weight, average in self._averages.items():
+            state = {"training": self._training_weights[weight], "average": average}
+            if weight in self._as_of:
+                state["as_of"] = self._as_of[weight]
+            split = self.strategy.splits.get(weight)
+            shares = {key: Share(tensor, split) for key, tensor in state.items()} if split else None
+            weights[self._names[weight]] = shares or state
+        return {"decay": self.decay, "steps": self._steps, "weights": weights}
+
+    @torch.no_grad()
+    def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
+        """Once the model has the saved averages."""
+        if state is None:
+            return
+        self._steps = state["steps"]
+        for name, saved in state["weights"].items():
+            weight = self._named[name]
+            if self.decay:
+                self._start(weight)
+            # Otherwise it starts from the model's, which are up to date under the old decay.
+            if self.decay == state["decay"] and ("as_of" in saved) == (weight in self._as_of):
+                self._read(saved["average"], self._averages[weight], weight)
+                if "as_of" in saved:
+                    self._read(saved["as_of"], self._as_of[weight], weight)
+            self._read(saved["training"], weight, weight)
+
+    def _read(self, saved: Any, target: Tensor, weight: Tensor) -> None:
+        if split := self.strategy.splits.get(weight):
+            read_rows(saved, target, split.rows)
+        else:
+            target.copy_(saved if isinstance(saved, Tensor) else saved.read())
+
+
+def _tables_in(module: torch.nn.Module) -> set[Tensor]:
+    """Those whose rows change only when the optimizer changes them."""
+    parts = list(module.modules())
+    shares = {part._parameters.get(SHARE) for part in parts}
+    renormed = {part._parameters.get("weight") for part in parts if getattr(part, "max_norm", None)}
+    return {each for each in (table_weights(module) | shares) - renormed if each is not None}
+
+
+def _keeps_to_rows(optimizer: Optimizer, grad: Tensor | None) -> bool:
+    """Whether its step will change only the rows that a sparse gradient holds."""
+    if grad is not None and not grad.is_sparse:
+        return False
+    if isinstance(optimizer, LazyOptimizer):
+        return not has_own_step(optimizer) and not optimizer.has_step_hooks()
+    return type(optimizer) in _KEEP_TO_THE_GRADIENT
+
+
+def _share_kept(decay: float, steps: Tensor, average: Tensor) -> Tensor:
+    """Of each row's average, after that many steps."""
+    return (decay ** steps.double()).to(average.dtype).view(-1, *[1] * (average.dim() - 1))

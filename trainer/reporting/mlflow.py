@@ -1,0 +1,163 @@
+"""A run's config, metrics and files in MLflow. A resumed run goes on in the same record."""
+
+import logging
+import re
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trainer import events, tree
+from trainer.errors import require_extra
+from trainer.reporting.trackers import Tracker, scalars_of
+
+log = logging.getLogger("trainer")
+_FILES = "config.yaml", "run.json", "history.csv", "metrics.json", "placement.json", "curves.png"
+_STATUS = {"error": "FAILED", "signal": "KILLED", "max_time": "KILLED"}
+_LONGEST_VALUE = 6000  # MLflow's limit for a parameter.
+
+
+class MLflow(Tracker):
+    """With no `uri`, MLflow chooses its store: `MLFLOW_TRACKING_URI`, or else `mlflow.db` here.
+
+    It has a client of its own, and leaves MLflow's active run to the user.
+    """
+
+    def __init__(
+        self,
+        uri: str | None = None,
+        experiment: str = "placed-trainer",
+        name: str | None = None,
+        every: int = 50,
+    ) -> None:
+        require_extra("mlflow", "logger=mlflow", "mlflow-skinny")
+        super().__init__(every)
+        self.uri, self.experiment, self.name = uri, experiment, name
+        self.run_id: str | None = None
+        self._recorded: set[tuple[str, int, str]] = set()
+
+    def on_run_start(self, event: events.RunStart) -> None:
+        self._folder, self._step, self.has_failed = event.folder, event.step, False
+        if not event.step:  # A second `fit` is another run.
+            self.run_id = None
+        with self.guarded():
+            self._open(event.history)
+
+    def _open(self, history: Sequence[events.Metrics]) -> None:
+        """Find or make the record, and give it whatever it lacks."""
+        from mlflow import MlflowClient
+
+        self.client: Any = MlflowClient(self.uri)
+        if (run := self._find_run()) is None:
+            if self.run_id:
+                log.warning(f"MLflow has no run {self.run_id} here, so a new one gets its history.")
+            run = self._create_run()
+        self.run_id = run.info.run_id
+        self.client.update_run(self.run_id, status="RUNNING")
+        self._recorded = {
+            (name, point.step, repr(point.value))
+            for name in run.data.metrics
+            for point in self.client.get_metric_history(self.run_id, name)
+        }
+        self._record_config(run.data.params, run.data.tags)
+        for row in history:
+            self.record(scalars_of(row), int(row["step"]))
+
+    def _find_run(self) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        try:
+            run = self.client.get_run(self.run_id) if self.run_id else None
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":  # As in another store.
+                raise
+            return None
+        return run if run and run.info.lifecycle_stage == "active" else None
+
+    def _create_run(self) -> Any:
+        from mlflow.exceptions import MlflowException
+
+        if self.client.get_experiment_by_name(self.experiment) is None:
+            try:
+                self.client.create_experiment(self.experiment)
+            except MlflowException as error:
+                if error.error_code != "RESOURCE_ALREADY_EXISTS":  # Another job was quicker.
+                    raise
+        experiment = self.client.get_experiment_by_name(self.experiment)
+        name = self.name or (self._folder.resolve().name if self._folder else None)
+        return self.client.create_run(experiment.experiment_id, run_name=name)
+
+    def _record_config(self, params: Mapping[str, str], tags: Mapping[str, str]) -> None:
+        """A parameter cannot change, so a value that a resume has changed is a tag."""
+        from mlflow.entities import Param, RunTag
+
+        new, changed = [], []
+        for key, value in _config_in(self._folder).items():
+            if key not in params:
+                new.append(Param(key, value))
+            elif value != tags.get(f"changed.{key}", params[key]):
+                changed.append(RunTag(f"changed.{key}", value))
+        self.client.log_batch(self.run_id, params=new, tags=changed)
+
+    def record(self, scalars: events.Metrics, step: int) -> None:
+        """MLflow can only add points, so those that a resume repeats are not sent again."""
+        from mlflow.entities import Metric
+
+        now = int(time.time() * 1000)
+        points = [
+            Metric(_allowed(name), float(value), now, step)
+            for name, value in scalars.items()
+            if (_allowed(name), step, repr(float(value))) not in self._recorded
+        ]
+        if points:
+            self.client.log_batch(self.run_id, metrics=points)
+
+    def on_run_end(self, event: events.RunEnd) -> None:
+        self._step = event.step
+        with self.guarded():
+            if self.has_failed:
+                if event.reason == "signal":  # There is no time to wait for a server.
+                    return
+                self._open(event.history)
+                self.has_failed = False
+            self._record_files()
+            self.client.set_terminated(self.run_id, _STATUS.get(event.reason, "FINISHED"))
+
+    def record_results(self, metrics: Mapping[str, events.Metrics]) -> None:
+        """After `fit`: the best weights' scores by part of the data, and the files as they end."""
+        for part, values in metrics.items():
+            self._record({f"best/{part}/{k}": value for k, value in values.items()}, self._step)
+        if not self.has_failed:
+            with self.guarded():
+                self._record_files()
+
+    def _record_files(self) -> None:
+        for file in [self._folder / name for name in _FILES] if self._folder else ():
+            if file.exists():
+                self.client.log_artifact(self.run_id, str(file))
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"run_id": self.run_id}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.run_id = state["run_id"]
+
+
+def _config_in(folder: Path | None) -> dict[str, str]:
+    """By dotted key."""
+    if folder is None or not (file := folder / "config.yaml").exists():
+        return {}
+    flat = {}
+
+    def note(value: Any, path: tree.Path) -> None:
+        flat[_allowed(tree.dotted(*path))] = str(value)[:_LONGEST_VALUE]
+
+    config = yaml.safe_load(file.read_text(encoding="utf-8"))
+    tree.map_leaves(note, config, lambda node: not isinstance(node, dict))
+    return flat
+
+
+def _allowed(name: str) -> str:
+    return re.sub(r"[^\w./ -]", "_", name)
