@@ -15,19 +15,24 @@ from tests.support.manual import PAGES
 from trainer.experiment import components, schema
 from trainer.loop import Settings
 
+SELF_CONTAINED = [page for page in PAGES if page.stem != "fine-tuning"]  # See test_examples.py.
+
 
 def page_with_speed(page):
-    """The page on scaling starts ranks and launchers, each an interpreter of its own."""
-    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * (page.stem == "scaling"))
+    """Those pages start ranks, launchers or MLflow."""
+    is_slow = page.stem in ("scaling", "research")
+    return pytest.param(page, id=page.name, marks=[pytest.mark.slow] * is_slow)
 
 
-@pytest.mark.parametrize("page", [page_with_speed(page) for page in PAGES if manual.runs(page)])
+@pytest.mark.parametrize(
+    "page", [page_with_speed(page) for page in SELF_CONTAINED if manual.runs(page)]
+)
 def test_commands_run(cli, page):
     manual.run_commands(cli, page)
     assert list(cli.home.rglob("metrics.json"))
 
 
-@pytest.mark.parametrize("page", [*filter(manual.examples, PAGES)], ids=lambda p: p.name)
+@pytest.mark.parametrize("page", [*filter(manual.examples, SELF_CONTAINED)], ids=lambda p: p.name)
 def test_examples_run(cli, page):
     assert len(manual.run_examples(cli, page)) > 2
 

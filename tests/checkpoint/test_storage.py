@@ -149,6 +149,6 @@ def test_code_in_a_file_is_never_run(path):
 
 
 def test_a_later_format_is_refused(path):
-    sealed.write({"__trainer__": {"version": 3}}, path)
-    with pytest.raises(CheckpointError, match="format 3"):
+    sealed.write({"__trainer__": {"version": 4}}, path)
+    with pytest.raises(CheckpointError, match="format 4"):
         load_checkpoint(path)

@@ -1,5 +1,6 @@
 """Dense gradients under torch's DDP, and the two forms in which a table's travels."""
 
+import itertools
 import os
 import signal
 import time
@@ -18,7 +19,7 @@ from torch.utils.checkpoint import checkpoint
 from tests.support.command import python
 from tests.support.data import dataset, sgd, weights
 from tests.support.ranks import on_ranks
-from trainer import Callback, SparseDataset, SparseLinear, SparseLoader, Trainer
+from trainer import Callback, SparseDataset, SparseLinear, SparseLoader, StepOutput, Task, Trainer
 from trainer.models import MLP
 from trainer.readers import DatasetLoader
 from trainer.tasks import Classification
@@ -61,6 +62,59 @@ def awkward_runs(strategy):
 
 def test_what_ddp_alone_would_refuse_equals_one_process():
     assert_close(on_ranks(awkward_runs, "ddp"), [awkward_runs("dp")] * 2)
+
+
+class Scripted(Task):
+    """Each batch says how it uses the model's `bare`."""
+
+    def step(self, model, batch):
+        x, use = batch["x"], batch["use"]
+        rows = (x[:, 0] * 10).long()
+        if use == "cleared":
+            model.bare[rows].sum().backward()
+            model.bare.grad = None
+        elif use != "not":
+            x = x + F.embedding(rows, model.bare, sparse=use == "sparse")
+        return StepOutput(model.head(x).square().sum(), len(x))
+
+
+def scripted_runs(strategy):
+    x, results = torch.rand(5, 4, generator=torch.Generator().manual_seed(0)), {}
+    for uses in itertools.product(("dense", "sparse", "not", "cleared"), repeat=2):
+        if uses[1] == "cleared" and uses[0] != "not":  # It would clear the batch before.
+            continue
+        script = "dense", "dense", *uses, *uses
+        sizes = 5, 5, 5, 4, 5, 1
+        batches = [{"x": x[:size], "use": use} for size, use in zip(sizes, script, strict=True)]
+        torch.manual_seed(0)
+        model, optimizer = Awkward(None), sgd(momentum=0.5, weight_decay=0.1)
+        options = {"strategy": strategy, "max_epochs": 1, "accumulate": 2}
+        Trainer(model, Scripted(), optimizer, [], **options).fit(batches)
+        results[uses] = weights(model)
+    return results
+
+
+def test_each_way_to_use_a_parameter_in_two_accumulated_batches_equals_one_process():
+    assert_close(on_ranks(scripted_runs, "ddp"), [scripted_runs("dp")] * 2)
+
+
+class FreezeAtTheEnd(Callback):
+    def on_run_end(self, event):
+        event.model.body.requires_grad_(False)
+
+
+def fitted_twice(strategy):
+    torch.manual_seed(0)
+    options = {"strategy": strategy, "max_steps": 3, "callbacks": [FreezeAtTheEnd()]}
+    trainer = Trainer(Awkward(None), Classification(), sgd(), [], **options)
+    for _ in range(2):
+        trainer.fit(DatasetLoader(ROWS, 10))
+    assert not trainer.model.head.weight._post_accumulate_grad_hooks
+    return weights(trainer.model)
+
+
+def test_what_one_run_freezes_at_its_end_is_frozen_on_all_ranks_in_the_next():
+    assert_close(on_ranks(fitted_twice, "ddp"), [fitted_twice("dp")] * 2)
 
 
 def exchanges_before_backward_ends(accumulate):

@@ -212,6 +212,19 @@ class Peek(Callback):
         event.model(next(iter(SparseLoader(dataset())))[0])
 
 
+def hook_all(model):
+    for parameter in model.parameters():
+        parameter.register_hook(torch.neg)
+    return 0
+
+
+def twice_reentrant(model, _):
+    x = torch.ones(1, requires_grad=True)
+    for block in (*model.some, model.some[0]):
+        x = checkpoint(block, x, use_reentrant=True)
+    return x.sum()
+
+
 def refusals():
     def attempt(misuse=lambda *_: 0, model=None, layout="csr", shard="tables", **options):
         try:
@@ -228,6 +241,9 @@ def refusals():
     experts, layers = MLP(30, 1), MLP(30, 1)
     experts.some = nn.ModuleList([nn.Linear(1, 1), nn.Linear(1, 1)])
     layers.some = nn.ParameterList([torch.ones(2), torch.ones(2)])
+    bare, repeating = MLP(30, 1), MLP(30, 1)
+    bare.bare = nn.Parameter(torch.ones(3, 2))
+    repeating.some = nn.ModuleList([nn.Linear(1, 1), nn.Linear(1, 1)])
     rank, rows = dist.get_rank(), torch.tensor([1])
     return {
         "accepted": [attempt(model=used)],
@@ -250,6 +266,13 @@ def refusals():
         ],
         "make a new optimizer": [attempt(model=early, optimizer=lambda _: made_early)],
         "gradient hook": [attempt(model=hooked), attempt(model=hooked, shard="all")],
+        "has a gradient hook": [
+            attempt(lambda m, _: hook_all(m), shard=shard) for shard in ("tables", "all")
+        ],
+        "no table has a sparse": [
+            attempt(lambda m, _: F.embedding(rows, m.bare, sparse=True).sum(), bare, shard="all")
+        ],
+        "use_reentrant=False": [attempt(twice_reentrant, repeating, shard="all")],
         "layer's own options": [attempt(lambda m, _: F.embedding(rows, m.first.weight).sum())],
         "different blocks": [
             attempt(lambda m, _: m.some[rank](torch.ones(1)).sum(), experts, shard="all")
@@ -270,6 +293,22 @@ class Clamp(Callback):
             event.model.rest[0].weight.clamp_(-0.01, 0.01)
 
 
+class ChangeData(Callback):
+    def on_step(self, event):
+        next(event.model.parameters()).data.mul_(0.5)
+
+
+class ReplaceData(Callback):
+    def on_step(self, event):
+        weight = next(event.model.parameters())
+        weight.data = weight.data * 0.5
+
+
+class ChangeDenseData(Callback):
+    def on_step(self, event):
+        event.model.rest[0].weight.data.mul_(0.5)
+
+
 def with_callback(kind, shard):
     options = {"strategy": "ddp", "shard": shard, "callbacks": [kind()]}
     trainer = Trainer(MLP(30, 1), Classification(), device_ids=[], **options)
@@ -281,6 +320,8 @@ def with_callback(kind, shard):
 def test_a_callback_that_reads_a_table_or_changes_a_share_is_an_error_and_no_hang():
     assert "Peek.on_run_start called a collective" in on_ranks(with_callback, Peek, "tables")[0]
     assert "Clamp.on_step changed a sharded" in on_ranks(with_callback, Clamp, "all")[0]
+    for case in ((ChangeData, "tables"), (ReplaceData, "tables"), (ChangeDenseData, "all")):
+        assert "on_step changed a sharded" in on_ranks(with_callback, *case)[0]
 
 
 class Freeze(Callback):

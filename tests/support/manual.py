@@ -48,7 +48,8 @@ def write_the_files_that_pages_name(folder):
         scipy.sparse.save_npz(folder / f"{part}.npz", x)
         np.save(folder / f"{part}.labels.npy", y)
     (folder / "train.csv").write_text("text,category\n" + "my card,card\nmy cash,cash\n" * 10)
-    shutil.copytree(ROOT / "examples/own_project", folder, dirs_exist_ok=True)
+    for example in ("own_project", "gan"):
+        shutil.copytree(ROOT / "examples" / example, folder, dirs_exist_ok=True)
 
 
 def run_commands(cli, page):

@@ -35,7 +35,9 @@ def write_apart(
     if not _is_whole(file):
         sealed.write(pack({"name": name, **frozen}), file)
         sealed.sync_folder(checkpoints)
-    return rest | {FROZEN: name}
+    # Not in that file, which still serves after a resume on other devices.
+    devices = [str(weight.device) for weights in frozen.values() for weight in weights.values()]
+    return rest | {FROZEN: {"frozen": name, "frozen_devices": devices}}
 
 
 def _can_hash(value: Any) -> bool:

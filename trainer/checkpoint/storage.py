@@ -23,7 +23,7 @@ from trainer.shares import Share
 
 RESERVED = "__trainer__"
 VERSION = 3  # A checkpoint has the lowest format that holds it: 1, unless it names other files.
-FROZEN = "__frozen__"  # In content to be packed, the name of the file with its frozen weights.
+FROZEN = "__frozen__"  # In content to be packed: what the header says of its frozen weights.
 _PLAIN = (type(None), bool, int, float, complex, str, torch.device, torch.dtype, torch.Size)
 
 
@@ -152,7 +152,7 @@ def pack(content: Mapping[str, Any], independent: bool = False) -> dict[str, Any
 
     packed = _walk(to_host, content if isinstance(content, dict) else dict(content))
     if FROZEN in packed:
-        header.update(version=3, frozen=packed.pop(FROZEN))
+        header.update(version=3, **packed.pop(FROZEN))
     packed[RESERVED] = header
     return packed
 
@@ -218,8 +218,9 @@ def _add_frozen(
     by_path = defaultdict(list)
     for record in header["devices"]:
         by_path[record["path"]].append(record)
-    for record in frozen[RESERVED]["devices"]:  # Negative, as both files count storages from 0.
-        by_path[record["path"]].append(record | {"storage": -1 - record["storage"]})
+    for record, device in zip(frozen[RESERVED]["devices"], header["frozen_devices"], strict=True):
+        storage = -1 - record["storage"]  # Both files count from 0.
+        by_path[record["path"]].append(record | {"storage": storage, "device": device})
     records: list[dict[str, Any]] = []
     _walk(lambda _, where: records.append(by_path[where].pop(0)), content)
     return records

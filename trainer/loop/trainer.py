@@ -28,7 +28,7 @@ from trainer.loop.state.parts import Fingerprints, OtherRanksBuffers, RandomStat
 from trainer.loop.state.snapshot import states_in
 from trainer.loop.state.store import Store
 from trainer.loop.step import Optimizers, Stepper
-from trainer.loop.step.freezing import StartingSwitches
+from trainer.loop.step.freezing import StartingSwitches, follow_rank_0
 from trainer.loop.step.groups import Groups
 from trainer.loop.step.turns import Turn, read_turns
 from trainer.loop.validation import Loaders, Validation, by_name
@@ -163,6 +163,7 @@ class Trainer:
         sets = {f"{name} validation".lstrip(): each for name, each in by_name(val).items()}
         fingerprints = Fingerprints(training=train, **sets)
         weights = Snapshot(**weights_of(self.model, self.task))
+        follow_rank_0(strategy)
         switches = StartingSwitches(module)
         if saved is not None:
             Snapshot(fingerprints=fingerprints, switches=switches, **weights.parts).restore(saved)

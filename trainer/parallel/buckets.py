@@ -5,7 +5,7 @@ the model as it likes, and a rank may have no rows.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -26,7 +26,6 @@ class _Holder(nn.Module):
         self.anchor = nn.Parameter(parameters[0].detach().real.new_zeros(()))
         # Unless one is never used, DDP advises the user not to look for unused ones.
         self.spare = nn.Parameter(self.anchor.detach().clone())
-        self.spare.grad = torch.zeros_like(self.spare)
         self.held = nn.ParameterList(parameters)
 
     def forward(self, loss: Tensor | None) -> Tensor:
@@ -44,66 +43,105 @@ class Buckets:
         )
         # By the custom functions in a graph. Any of them might run a pass within the pass.
         self._may_overlap: dict[frozenset[type], bool] = {frozenset(): True}
+        self._is_our_pass = False  # As opposed to one that the task runs for itself.
+        self._passes: set[int] = set()  # In which a gradient has arrived.
+        self._sparse: dict[Tensor, Tensor] = {}
+        self._seen: set[Tensor] = set()  # DDP counts on a gradient for these in this step.
+        self._stand_ins: set[Tensor] = set()
+        self._step_hooks = contextlib.ExitStack()
+        self._hooks = [p.register_post_accumulate_grad_hook(self._arrived) for p in parameters]
+
+    def close(self) -> None:
+        self._step_hooks.close()
+        for hook in self._hooks:
+            hook.remove()
 
     def holds_just(self, parameters: Sequence[Tensor]) -> bool:
         return list(map(id, parameters)) == list(map(id, self.parameters))
 
-    def backward(self, loss: Tensor | None, run: Backward) -> dict[Tensor, Tensor] | None:
-        """`run` the backward pass, and leave the mean over ranks in each `.grad`.
+    def _arrived(self, parameter: Tensor) -> None:
+        """It runs just before DDP's own hook, which takes no sparse gradient."""
+        self._passes.add(torch._C._current_graph_task_id())
+        if self._is_our_pass:
+            self._set_sparse_aside(parameter)
+        if parameter.grad is not None:
+            self._seen.add(parameter)
+        elif parameter in self._seen:
+            self._stand_in_for(parameter)
 
-        DDP cannot take sparse gradients. If any rank had one, this rank's are returned instead.
-        """
-        sparse: dict[Tensor, Tensor] = {}
+    def _stand_in_for(self, parameter: Tensor) -> None:
+        """DDP has seen a gradient that the task has cleared since. Zeros do until one arrives."""
 
-        def set_aside(parameter: Tensor) -> None:
-            if (grad := parameter.grad) is not None and grad.is_sparse:
-                sparse[parameter] = grad + sparse[parameter] if parameter in sparse else grad
+        def give_way(grad: Tensor | None) -> None:
+            if grad is not None and parameter in self._stand_ins:
+                self._stand_ins.remove(parameter)
                 parameter.grad = None
 
+        parameter.grad = torch.zeros_like(parameter)
+        self._stand_ins.add(parameter)
+        self._step_hooks.enter_context(parameter.register_hook(give_way))
+
+    def _set_sparse_aside(self, parameter: Tensor) -> None:
+        if (grad := parameter.grad) is not None and grad.is_sparse:
+            earlier = self._sparse.get(parameter)
+            self._sparse[parameter] = grad if earlier is None else grad + earlier
+            parameter.grad = None
+
+    def accumulate(self, loss: Tensor, run: Backward) -> None:
+        """`run` a backward pass that exchanges nothing."""
+        self._is_our_pass = True
+        try:
+            run(loss)
+        finally:
+            self._is_our_pass = False
+
+    def backward(self, loss: Tensor | None, run: Backward) -> dict[Tensor, Tensor] | None:
+        """`run` a step's last backward pass, and leave the mean over ranks in each `.grad`.
+
+        Sparse gradients are left out. If any rank had one, this rank's are returned.
+        """
         functions = _custom_functions(loss)
         if loss is not None and not self._may_overlap.get(functions):
             self._may_overlap[functions] = self._is_single_pass(loss, run)
             loss = None
         for parameter in self.parameters:
-            set_aside(parameter)
+            self._set_sparse_aside(parameter)
+            if parameter.grad is None and parameter in self._seen:
+                self._stand_in_for(parameter)
 
-        # DDP knows only of the gradients that it has seen arrive, and not of those since cleared.
-        has_gradient = [False, True, *(each.grad is not None for each in self.parameters)]
-        self._ddp.reducer._get_local_used_map().copy_(torch.tensor(has_gradient, device=CPU))
-        self._holder.anchor.grad = None
-        count, counting = torch.zeros(1, device=CPU), []
+        any_sparse, *any_dense = self._exchange(loss, run)
+        for parameter, has_gradient in zip(self.parameters, any_dense, strict=True):
+            if not has_gradient:
+                parameter.grad = None
+        self._step_hooks.close()
+        sparse, self._sparse, self._seen, self._stand_ins = self._sparse, {}, set(), set()
+        self._passes.clear()
+        return sparse if any_sparse else None
 
-        def count_sparse() -> None:
-            count.fill_(len(sparse))
-            counting.append(dist.all_reduce(count, group=self._hosts, async_op=True))
+    def _exchange(self, loss: Tensor | None, run: Backward) -> list[int]:
+        """Returns how many ranks have a sparse gradient, and how many a dense one for each."""
+        counts = torch.zeros(1 + len(self.parameters), dtype=torch.int32, device=CPU)
+        counting = []
 
-        with self._at_each_gradient(set_aside), self._before_waiting(count_sparse):
-            run(self._ddp(loss))
+        def count() -> None:
+            dense = [p.grad is not None and p not in self._stand_ins for p in self.parameters]
+            counts.copy_(torch.tensor([bool(self._sparse), *dense], device=CPU))
+            counting.append(dist.all_reduce(counts, group=self._hosts, async_op=True))
+
+        # Once all gradients exist, so that its time hides in DDP's wait for their sums.
+        engine, anchor = torch.autograd.Variable._execution_engine, self._holder.anchor
+        anchor.grad = None
+        with anchor.register_hook(lambda _: engine.queue_callback(count)):
+            self.accumulate(self._ddp(loss), run)
         counting[0].wait()
-        return sparse if count else None
-
-    def _before_waiting(self, act: Callable[[], None]) -> contextlib.AbstractContextManager[Any]:
-        """Call it once all gradients exist, so that its time hides in DDP's wait for the sums."""
-        engine = torch.autograd.Variable._execution_engine
-        return self._holder.anchor.register_hook(lambda _: engine.queue_callback(act))
+        return counts.tolist()
 
     def _is_single_pass(self, loss: Tensor, run: Backward) -> bool:
         """Run it to find out. DDP cannot follow nested ones, as of reentrant checkpointing."""
-        passes: set[int] = set()
-
-        def note(_: Tensor) -> None:
-            passes.add(torch._C._current_graph_task_id())
-
-        with loss.register_hook(note), self._at_each_gradient(note):
-            run(loss)
-        return len(passes) == 1
-
-    @contextlib.contextmanager
-    def _at_each_gradient(self, hook: Callable[[Tensor], None]) -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for parameter in self.parameters:
-                stack.enter_context(parameter.register_post_accumulate_grad_hook(hook))
-            yield
+        self._passes.clear()
+        with loss.register_hook(lambda _: self._passes.add(torch._C._current_graph_task_id())):
+            self.accumulate(loss, run)
+        return len(self._passes) == 1
 
 
 def _custom_functions(loss: Tensor | None) -> frozenset[type]:

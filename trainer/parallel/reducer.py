@@ -28,6 +28,14 @@ class Reducer:
         self._bucketed: set[str] = set()
         self._buckets: dict[Tensor, Buckets] = {}  # For each optimizer, by its first parameter.
 
+    def accumulate(self, loss: Tensor | None, run: Backward, parameters: Sequence[Tensor]) -> None:
+        """`run` an earlier backward pass of a step. DDP sums only gradients that it saw arrive."""
+        buckets = self._choose_buckets(parameters)
+        if loss is not None and buckets is not None:
+            buckets.accumulate(loss, run)
+        elif loss is not None:
+            run(loss)
+
     def backward(self, loss: Tensor | None, run: Backward, parameters: Sequence[Tensor]) -> None:
         """`run` a step's last backward pass, and leave the mean over ranks in each `.grad`."""
         buckets = self._choose_buckets(parameters)
@@ -62,7 +70,7 @@ class Reducer:
         wanted = [p for p in parameters if p.requires_grad and self._names.get(p) in self._bucketed]
         key = parameters[0]
         if key in self._buckets and not self._buckets[key].holds_just(wanted):
-            del self._buckets[key]  # First, or there would be two sets of them.
+            self._buckets.pop(key).close()  # First, or there would be two sets of them.
         if wanted and key not in self._buckets:
             self._buckets[key] = Buckets(wanted, self._hosts)
         return self._buckets.get(key)
@@ -84,6 +92,10 @@ class Reducer:
                 self._bucketed.add(self._names[weight])
         for group in dense.values():
             _average_dense(group)
+
+    def close(self) -> None:
+        for buckets in self._buckets.values():
+            buckets.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The order of a sum over three ranks or more depends on what shares its bucket."""

@@ -30,6 +30,12 @@ class Switches:
             setattr(*self._flags[name], values[name])
 
 
+def follow_rank_0(strategy: Strategy) -> None:
+    """Before a run, as a callback may have changed them at the end of the one before."""
+    switches = Switches(strategy.module)
+    switches.write(strategy.broadcast_object(switches.read()))
+
+
 class StartingSwitches:
     """How the run found the switches that it has changed since.
 

@@ -85,9 +85,9 @@ class DistributedStrategy(Strategy):
     ) -> None:
         # torch's engines take the mean over ranks, and not the sum.
         run = functools.partial(run_backward, divisor=divisor / self.world_size)
-        if is_last and self.world_size > 1:
-            whole = [each for each in parameters if each not in self.splits]
-            self._reducer.backward(loss_sum, run, whole)
+        if self.world_size > 1:
+            reduce = self._reducer.backward if is_last else self._reducer.accumulate
+            reduce(loss_sum, run, [each for each in parameters if each not in self.splits])
         elif loss_sum is not None:
             run(loss_sum)
 
@@ -106,7 +106,8 @@ class DistributedStrategy(Strategy):
             self._reducer.load_state_dict(state)
 
     def end_training(self) -> None:
-        vars(self).pop("_reducer", None)
+        if reducer := vars(self).pop("_reducer", None):
+            reducer.close()
 
     def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
         sums = torch.zeros(2, device=self.device)

@@ -96,13 +96,32 @@ class FullyShardedStrategy(ShardedTablesStrategy):
         self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
     ) -> None:
         idle_loss, self._idle_loss = self._idle_loss, None
-        super().backward(idle_loss if loss_sum is None else loss_sum, divisor, parameters, is_last)
+        loss_sum = idle_loss if loss_sum is None else loss_sum
+        try:
+            super().backward(loss_sum, divisor, parameters, is_last)
+        except NotImplementedError as error:
+            if "fsdp::" not in str(error) or "Sparse" not in str(error):
+                raise
+            raise ConfigError(
+                "a parameter that is no table has a sparse gradient, which FSDP2 cannot take. Make "
+                "it an nn.Embedding with sparse=True, give it a dense one, or use shard=tables."
+            ) from None
+        self._require_resharded()
         self._require_same_use()
         self._follow_fsdp()
         for parameter, plain in self._plain.items():
             if parameter.grad is not None:
                 own, parameter.grad = local(parameter.grad), None
                 plain.grad = own if plain.grad is None else plain.grad.add_(own)
+
+    def _require_resharded(self) -> None:
+        """A block that is still whole has gradients that FSDP2 has not added up."""
+        divided = sum(map(is_distributed, self.module.parameters()))
+        if self.all_reduce_max(int(divided < len(self._plain))):
+            raise ConfigError(
+                "FSDP2 lost a block's gradient, as it does if the block runs twice under reentrant "
+                "checkpointing. Pass use_reentrant=False, or use shard=tables."
+            )
 
     def _require_same_use(self) -> None:
         """Or FSDP2 has just added up the gradients of different parameters."""

@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from trainer.batches import Shard
 from trainer.errors import ConfigError
 from trainer.parallel.strategies.distributed import DistributedStrategy
 from trainer.placement import named_tensors
 from trainer.shares import is_distributed
-from trainer.tables.sharded import Lookups, shard_tables
+from trainer.tables.sharded import Lookups, require_no_hooks, shard_tables
 
 log = logging.getLogger("trainer")
 
@@ -45,21 +46,41 @@ class ShardedTablesStrategy(DistributedStrategy):
 
     @contextlib.contextmanager
     def rank_zero_only(self, owner: object, method: str) -> Iterator[None]:
-        before = [each._version for each in self._divided]
-        with super().rank_zero_only(owner, method):
+        before = self._versions()
+        with super().rank_zero_only(owner, method), _DataCounted(self._divided):
             yield
-        if self.world_size > 1 and before != [each._version for each in self._divided]:
+        if self.world_size > 1 and before != self._versions():
             raise ConfigError(
                 f"{type(owner).__name__}.{method} changed a sharded weight. It runs on rank 0 "
                 "alone, so only that rank's rows changed. Give the class every_rank = True."
             )
 
+    def _versions(self) -> list[int]:
+        return [each._version for each in self._divided]
+
     @functools.cached_property
-    def _divided(self) -> list[Tensor]:
-        return [p for p in self.module.parameters() if p in self.splits or is_distributed(p)]
+    def _divided(self) -> dict[Tensor, str]:
+        named = self.module.parameters_by_name().items()
+        return {p: name for name, p in named if p in self.splits or is_distributed(p)}
 
     def backward(
         self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
     ) -> None:
+        for parameter, name in self._divided.items():
+            require_no_hooks(name, parameter)
         with self._lookups.sending_gradients():
             super().backward(loss_sum, divisor, parameters, is_last)
+
+
+class _DataCounted(TorchFunctionMode):
+    """Within this, a change through the `.data` of these tensors shows in their `_version`."""
+
+    def __init__(self, tensors: Collection[Tensor]) -> None:
+        self.tensors = tensors
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is Tensor.data and args[0] in self.tensors:
+            if func.__name__ == "__get__":
+                return args[0].detach()
+            torch.autograd.graph.increment_version(args[0])
+        return func(*args, **(kwargs or {}))
