@@ -1,12 +1,16 @@
 """Fine-tuning a pretrained encoder with LoRA, on a CSV with the columns `text` and `label`."""
 
 import csv
+import logging
 
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from trainer.errors import DataError
+
+for name in ("httpx", "httpx2"):  # Or each request to the hub is printed.
+    logging.getLogger(name).setLevel(logging.WARNING)
 
 
 class Texts(torch.utils.data.Dataset):
