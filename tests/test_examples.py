@@ -38,7 +38,8 @@ class KillOnce(Callback):
 @pytest.mark.parametrize(
     "where", [(), ("device_ids=[1,0]", "simulate=true"), ("strategy=ddp", "processes=2")], ids=str
 )
-def test_a_killed_gan_and_its_average_resume_to_the_bit(cli, where):
+def test_a_killed_gan_and_its_average_resume_to_the_bit(cli, where, monkeypatch):
+    monkeypatch.syspath_prepend(cli.home)
     shutil.copytree(ROOT / "examples/gan", cli.home, dirs_exist_ok=True)
     job = *GAN, *where, "data.train.rows=1000", "trainer.max_epochs=3", "trainer.checkpoint_every=5"
     killed = Result(0, "", "", cli.home / "killed")
@@ -61,7 +62,8 @@ def test_fine_tuning_from_a_csv_to_labels_and_back_to_hugging_face(cli, data_dir
     page = ROOT / "docs/fine-tuning.md"
     (make_files, export), (train, predict) = manual.examples(page), manual.runs(page)
     exec(make_files, {})
-    quickly = "trainer.max_steps=60", "trainer.eval_every=30", "trainer.limit_batches=30"
+    quickly = "trainer.max_epochs=9", "trainer.eval_every=45", "trainer.limit_batches=10"
+    quickly += "data.batch_size=16", "data.collate_fn.max_length=32"
     cli(*train, *quickly, "hydra.run.dir=elsewhere", folder="elsewhere")
 
     (cli.home / "runs").mkdir()
@@ -84,6 +86,7 @@ def test_fine_tuning_from_a_csv_to_labels_and_back_to_hugging_face(cli, data_dir
     exec(export, {})
     tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
     classify = pipeline("text-classification", "merged", tokenizer=tokenizer, device="cpu")
+    options = {"top_k": None, "truncation": True, "max_length": 32}
     for row, ours in zip(rows[:9], predicted, strict=False):
-        scores = {each["label"]: each["score"] for each in classify(row["text"], top_k=None)}
+        scores = {each["label"]: each["score"] for each in classify(row["text"], **options)}
         assert scores["spam"] == pytest.approx(float(ours["score_spam"]), abs=1e-4)

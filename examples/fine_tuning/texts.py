@@ -9,8 +9,8 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from trainer.errors import DataError
 
-for name in ("httpx", "httpx2"):  # Or each request to the hub is printed.
-    logging.getLogger(name).setLevel(logging.WARNING)
+for client in ("httpx", "httpx2"):  # Or each request to the hub is printed.
+    logging.getLogger(client).setLevel(logging.WARNING)
 
 
 class Texts(torch.utils.data.Dataset):
