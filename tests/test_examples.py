@@ -55,7 +55,7 @@ def test_a_killed_gan_and_its_average_resume_to_the_bit(cli, where, monkeypatch)
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:::(transformers|peft|huggingface_hub)")
 def test_fine_tuning_from_a_csv_to_labels_and_back_to_hugging_face(cli, data_dir, monkeypatch):
-    from transformers import AutoTokenizer, pipeline
+    from transformers import pipeline
 
     shutil.copytree(ROOT / "examples/fine_tuning", cli.home, dirs_exist_ok=True)
     shutil.copy(data_dir / "sms_spam/SMSSpamCollection", cli.home)
@@ -84,8 +84,7 @@ def test_fine_tuning_from_a_csv_to_labels_and_back_to_hugging_face(cli, data_dir
 
     monkeypatch.syspath_prepend(cli.home)
     exec(export, {})
-    tokenizer = AutoTokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2")
-    classify = pipeline("text-classification", "merged", tokenizer=tokenizer, device="cpu")
+    classify = pipeline("text-classification", "merged", device="cpu")
     options = {"top_k": None, "truncation": True, "max_length": 32}
     for row, ours in zip(rows[:9], predicted, strict=False):
         scores = {each["label"]: each["score"] for each in classify(row["text"], **options)}

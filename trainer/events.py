@@ -81,15 +81,15 @@ def samples_steps(on_step: Hook) -> Hook:
 
 
 class Callback:
-    """Follows a run. Returning True from a step or an evaluation asks it to stop."""
+    """Follows a run. Returning True between its start and its end asks it to stop."""
 
     every_rank = False  # Otherwise it runs on rank 0 alone.
 
     def on_run_start(self, event: RunStart) -> None:
         pass
 
-    def on_gradients(self, event: Gradients) -> None:
-        pass
+    def on_gradients(self, event: Gradients) -> bool | None:
+        return None
 
     @samples_steps
     def on_step(self, event: Step) -> bool | None:

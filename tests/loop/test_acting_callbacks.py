@@ -105,10 +105,11 @@ def test_it_can_be_added_to_a_run_of_compiled_steps(tmp_path):
     class Steps(Callback, list):
         def on_gradients(self, event):
             self.append(event.step)
+            return event.step == 16
 
     steps = Steps()
     fit(model=models.Linear(30, 1), folder=tmp_path, max_steps=14)
-    fit(steps, model=models.Linear(30, 1), folder=tmp_path)
+    fit(steps, model=models.Linear(30, 1), folder=tmp_path, max_steps=99)
     assert steps == [15, 16]
 
 

@@ -169,7 +169,9 @@ def test_a_change_that_the_average_cannot_follow_is_warned_of(hook, caplog):
     assert caplog.text.count("first.weight was changed") == 1
 
 
-def test_mistakes():
+def test_mistakes(caplog):
+    fit(ema_decay=0.99)
+    assert "still 89% of the average" in caplog.text
     with pytest.raises(ConfigError, match="average of its own"):
         fit(optimizer=schedulefree.AdamWScheduleFree)
     with pytest.raises(ConfigError, match="between 0 and 1"):

@@ -154,6 +154,7 @@ def test_a_layer_that_is_unfrozen_joins_its_own_optimizer():
         ({"discriminator": {}}, r"generator\.0\.weight belongs to none"),
         ({"critic": {}}, r"a method critic_step"),
         ({"generator": {"match": "gen.*"}}, "leaves it no parameter.*generator, discriminator"),
+        ({"generator": {"match": ["gen*", "tail.*"]}}, "'tail.*' fits no parameter"),
         ({"generator": {"evry": 2}}, "Did you mean every"),
         ({"generator": {"every": 0}}, r"optimizers\.generator\.every is 0"),
         ({"generator": {"every": 2}, "discriminator": {"every": 3}}, "every=1"),

@@ -11,9 +11,9 @@ from torchmetrics import MeanMetric, Metric
 
 from tests.support.data import dataset, weights, write_libsvm
 from tests.support.ranks import on_ranks
-from tests.support.user_code import NoisyImages, Record, cnn
+from tests.support.user_code import NoisyImages, Record, cnn, images
 from trainer import SparseLoader, Trainer, models
-from trainer.errors import CheckpointError, ConfigError
+from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.tasks import Classification
 
 TRAIN = dataset(60)
@@ -59,6 +59,9 @@ def test_mistakes(tmp_path):
         fit(loaders(), monitor="accuracy")
     with pytest.raises(ConfigError, match="is named 'a/b'"):
         fit({"a/b": SparseLoader(TRAIN)})
+    for wrong in (list(loaders().values()), {"news": None}):
+        with pytest.raises(DataError, match="dict by name"):
+            fit(wrong)
     fit(loaders(), folder=tmp_path, max_epochs=1)
     with pytest.raises(CheckpointError, match="were news, web but are now news"):
         fit(loaders("news"), folder=tmp_path)
@@ -86,11 +89,26 @@ def test_from_a_config(cli):
 
 
 def test_datasets_from_a_config(cli):
-    images = "tests.support.user_code.images"
-    sets = f"data.val={{few:{{_target_:{images},rows:7}},more:{{_target_:{images}}}}}"
+    rows = "tests.support.user_code.images"
+    sets = f"data.val={{few:{{_target_:{rows},rows:7}},more:{{_target_:{rows}}}}}"
     model = "model._target_=tests.support.user_code.cnn"
-    run = cli("data=torch", f"data.train._target_={images}", sets, model, "trainer.max_steps=1")
+    run = cli("data=torch", f"data.train._target_={rows}", sets, model, "trainer.max_steps=1")
     assert (run.metrics["val"]["few/rows"], run.metrics["val"]["more/rows"]) == (7, 45)
+
+
+def classed(classes):
+    rows = images()
+    rows.classes = classes
+    return rows
+
+
+def test_a_datasets_classes_in_another_order_are_noticed(cli):
+    sets = [f"data.{part}._target_={__name__}.classed" for part in ("train", "test")]
+    model, orders = "model._target_=tests.support.user_code.cnn", "data.train.classes=[a,b]"
+    run = cli("data=torch", *sets, model, orders, "data.test.classes=[b,a]", "trainer.max_steps=1")
+    assert "has the classes ['b', 'a']" in run.err
+    changed = "data.train.classes=[b,a]", "trainer.max_steps=2", f"resume={run.folder}"
+    assert "classes were ['a', 'b']" in cli.refusal(*changed, *sets, model, folder=run.folder)
 
 
 class Scripted(Metric):
@@ -155,10 +173,27 @@ class Observer(nn.Module):
         return x / self.scale.clone()
 
 
+class FromFirstBatch(nn.Module):
+    """Sets itself up from the first data that it sees, in each of the usual ways."""
+
+    def __init__(self):
+        super().__init__()
+        self.is_ready, self.shift = False, nn.Parameter(torch.zeros(()))
+        self.register_buffer("cache", None, persistent=False)
+
+    def forward(self, x):
+        if not self.is_ready:
+            self.is_ready, self.cache = True, x.detach().std()
+            self.shift.data -= x.detach().mean()
+        if not hasattr(self, "late"):
+            self.register_buffer("late", x.detach().max(), persistent=False)
+        return (x + self.shift) / self.cache + self.late
+
+
 def test_the_trial_changes_no_result():
     def results(batches):
         torch.manual_seed(0)
-        model, task = nn.Sequential(Observer(), cnn(True, dropout=0.5)), Collecting()
+        model, task = nn.Sequential(FromFirstBatch(), Observer(), cnn(True, 0.5)), Collecting()
         train = DataLoader(NoisyImages(), 8, shuffle=True)
         val = DataLoader(NoisyImages(), 8, shuffle=True, generator=torch.Generator().manual_seed(1))
         trainer = Trainer(model, task, device_ids=[], max_epochs=2, sanity_batches=batches)

@@ -59,6 +59,13 @@ def test_a_resumed_run_is_one_record(cli, uri):
         assert json.load(file) == run.metrics
     assert len(list((run.folder / "tensorboard").iterdir())) == 2
 
+    branch = cli(f"resume={run.folder}", "trainer.max_epochs=6", "logger.name=branch")
+    by_name = {each.info.run_name: each for each in runs_in(uri, "resumed")[1]}
+    assert by_name[run.folder.name].data.metrics == data.metrics
+    assert (
+        len(points(client, by_name["branch"], "val/loss")) == len(branch.table("history.csv")) == 6
+    )
+
 
 def fit(*callbacks, loader=None, **options):
     options = {"max_epochs": 3, "callbacks": callbacks, "device_ids": [], **options}

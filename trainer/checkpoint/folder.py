@@ -219,6 +219,9 @@ def best_file(path: Path) -> Path:
     if not run.best.exists():
         repair = "let the run reach an evaluation, or name a file"
         if run.can_resume():
-            repair = f"name another file, or have resume={path} choose the best of those left"
+            repair = (
+                f"name another file, such as its last.pt, or have resume={path} choose the best "
+                "of those left, or go on to a first evaluation"
+            )
         raise CheckpointError(f"{path} has no checkpoints/best.pt; {repair}")
     return run.best

@@ -64,7 +64,8 @@ def _run_on_record(composed: DictConfig, file: JobFile, goal: str | None = None)
     except Exception as error:
         file.record(None, (str(error).strip().splitlines() or [type(error).__name__])[-1])
         raise
-    file.record(outcome, None if outcome.is_finished else "stopped at trainer.max_time")
+    is_too_early = not outcome.is_finished and outcome.score is None
+    file.record(outcome, "no score by trainer.max_time" if is_too_early else None)
     return outcome
 
 

@@ -84,7 +84,9 @@ class Callbacks:
         for callback in filter(_reads_gradients, self.callbacks):
             is_alone = self.strategy.world_size > 1 and not callback.every_rank
             with _refusing_changes(callback, optimizer) if is_alone else contextlib.nullcontext():
-                self._call(callback, "on_gradients", event)
+                answer = self._call(callback, "on_gradients", event)
+            if answer is not None:
+                self.asked_to_stop |= self._asks_to_stop(answer, f"{_name(callback)}.on_gradients")
 
     def _complete(self, event: Event, optimizer: Optimizer) -> None:
         object.__setattr__(event, "model", self.strategy.module.model)  # Events are frozen.

@@ -54,6 +54,8 @@ def check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> 
             )
     if not isinstance(task, Task):
         raise ConfigError(f"the task is {task!r}; give an instance of a trainer.Task subclass")
+    if isinstance(optimizer, list | tuple | dict):
+        raise ConfigError("optimizer takes one factory; give several by name, as optimizers=")
     if not callable(optimizer):
         raise ConfigError(
             f"the optimizer is a {type(optimizer).__name__}, but it has to be made after the model "

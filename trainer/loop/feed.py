@@ -45,6 +45,7 @@ class Feed:
         self.taken = 0  # Batches, in this epoch.
         self.rows_given: float = 0  # To all ranks, by this feed. NaN if they cannot be counted.
         self.seconds_waited = 0.0
+        self.counts_rows = False  # Of other loaders than ours. It would show in a small step.
         self._batches: Iterator[Any] | None = None
         self._epoch_start: dict[str, Any] | None = None
         self._spares_single_rows = True  # False only in a run that began without it.
@@ -168,7 +169,9 @@ class Feed:
         self._place_loader()
         if self.is_by_rows:
             return self.loader.row_numbers()
-        batches = iter(self.loader) if self.is_ordered else map(self._counted, self._open())
+        batches = iter(self.loader) if self.is_ordered else self._open()
+        if self.counts_rows and not self.is_ordered:
+            batches = map(self._counted, batches)
         return map(self._split, batches, itertools.count(self.taken))
 
     def _counted(self, batch: Any) -> Any:

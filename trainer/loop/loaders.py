@@ -23,9 +23,16 @@ from trainer.sparse.collation import collate
 from trainer.sparse.order import OrderedLoader
 
 log = logging.getLogger("trainer")
+_SEQUENCES = tuple, list, Batch
 
 
 def check_loader(loader: Any) -> None:
+    if loader is None or _holds_loaders(loader):
+        found = "None" if loader is None else f"a {type(loader).__name__} of loaders"
+        raise DataError(
+            f"expected a loader, but got {found}. Training takes one; validation takes one, or "
+            "several in a dict by name."
+        )
     is_dataset = isinstance(loader, Dataset) and not isinstance(loader, IterableDataset)
     if is_dataset or hasattr(loader, "shape"):
         raise DataError(
@@ -43,6 +50,12 @@ def check_loader(loader: Any) -> None:
             f"{type(loader.dataset).__name__} does not call get_worker_info, so each of the "
             f"{loader.num_workers} workers may yield all of its rows. Share them out, or use one."
         )
+
+
+def _holds_loaders(value: Any) -> bool:
+    items = list(value.values()) if isinstance(value, dict) else value
+    is_listed = type(items) in (list, tuple) and len(items) > 0
+    return is_listed and isinstance(items[0], DataLoader | OrderedLoader)
 
 
 def _workers_repeat_rows(loader: DataLoader[Any]) -> bool:
@@ -99,10 +112,9 @@ def batch_size_of(loader: Any) -> int | None:
 
 def rows_at_a_glance(batch: Any) -> float:
     """For a figure of speed: the rows that a flat batch's tensors agree on, or else NaN."""
-    fields: Any = batch if isinstance(batch, tuple | list | Batch) else [batch]
-    if isinstance(batch, Mapping):
-        fields = batch.values()
-    rows = {each.size(0) for each in fields if isinstance(each, Tensor) and each.dim()}
+    if not isinstance(batch, _SEQUENCES):
+        batch = batch.values() if isinstance(batch, Mapping) else [batch]
+    rows = {each.shape[0] for each in batch if isinstance(each, Tensor) and each.ndim}
     return rows.pop() if len(rows) == 1 else math.nan
 
 

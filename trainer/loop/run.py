@@ -47,6 +47,7 @@ class Run:
         self.tally = Tally(self.strategy, self.progress.train_sums)
         self.stopping = Stopping(self.strategy, self.callbacks, self.settings.max_time)
         self.speed = Speedometer(self.train)
+        self.train.counts_rows = bool(self.callbacks.callbacks)
         self.notices = Notices()
 
     def execute(self) -> tuple[str, dict[str, float]]:
@@ -121,8 +122,9 @@ class Run:
                 progress.step += steps.taken
                 if progress.step % CHECK_EVERY == 0:
                     self._check_loss()
-                event = events.Step(progress.step, progress.epoch, *steps.last)
-                self.callbacks.notify("on_step", event)
+                if self.callbacks.callbacks:
+                    event = events.Step(progress.step, progress.epoch, *steps.last)
+                    self.callbacks.notify("on_step", event)
                 freezing.is_due = self.stopping.agree(freezing.has_news())
                 self.saver.store.poll()
             if steps.has_ended_epoch:

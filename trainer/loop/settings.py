@@ -45,6 +45,9 @@ class Settings:
         self._require_below("clip_norm", math.inf, "a number above 0")
         self._require_below("max_time", math.inf, "a number of seconds above 0")
         self._require_below("ema_decay", 1, "a number between 0 and 1, such as 0.999")
+        for name in ("deterministic", "save_frozen_once"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise ConfigError(f"trainer.{name} is {value!r}; give true or false")
         if self.precision not in PRECISIONS:
             raise ConfigError(f"trainer.precision is {self.precision!r}; give fp32, bf16 or fp16")
         if self.backend not in BACKENDS:

@@ -17,7 +17,7 @@ class Stopping:
     def __init__(self, strategy: Strategy, callbacks: Callbacks, max_time: float | None) -> None:
         self.strategy, self.callbacks = strategy, callbacks
         self.signals = Signals()
-        self._deadline = time.monotonic() + (max_time or math.inf)
+        self._deadline = max_time and time.monotonic() + max_time
         self._request = _NOTHING
 
     def agree(self, flag: bool = False) -> bool:
@@ -33,7 +33,7 @@ class Stopping:
             return _CALLBACK + self.signals.received
         if self.callbacks.asked_to_stop:
             return _CALLBACK
-        return _TIME if time.monotonic() > self._deadline else _NOTHING
+        return _TIME if self._deadline and time.monotonic() > self._deadline else _NOTHING
 
     @property
     def is_requested(self) -> bool:

@@ -1,48 +1,65 @@
-"""Undoing what a trial leaves behind: in buffers, and in a task that counts or collects."""
+"""Undoing what a trial leaves in the model and the task: caches, counts and first-batch setup.
 
-import collections
+It has to be all of that, since a buffer put back without the flag that guards it would be wrong.
+"""
+
 import contextlib
 import copy
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainer.parallel.module import ModelWithTask
+_REGISTRIES = "_parameters", "_buffers", "_modules"
+_CONTAINERS = list, dict, set, deque, defaultdict, OrderedDict, Counter
+_MOST_ELEMENTS = 1 << 20  # Of a tensor whose values are kept. A copy of every weight may not fit.
 
 
 @contextlib.contextmanager
-def traces_removed(module: ModelWithTask) -> Iterator[None]:
+def traces_removed(module: nn.Module) -> Iterator[None]:
+    torchs_own, seen = vars(nn.Module()).keys(), set[int]()
     with contextlib.ExitStack() as stack:
         for part in module.modules():
-            for name, buffer in part.named_buffers(recurse=False, remove_duplicate=False):
-                stack.callback(_put_back_buffer, part, name, buffer)
-                _restore_at_exit(stack, buffer, set())
-        torchs_own = vars(nn.Module()).keys()
-        for part in module.task.modules():
-            attributes = vars(part)
+            attributes, registered = vars(part), _registered(part)
             stack.callback(_refill, attributes, dict(attributes))
-            for name in attributes.keys() - torchs_own:
-                _restore_at_exit(stack, attributes[name], set())
+            stack.callback(_register_again, part, registered)
+            if getattr(part, "max_norm", None) and isinstance(registered.get("weight"), Tensor):
+                _restore_values_at_exit(stack, registered["weight"])  # A lookup changes it.
+            own = [value for name, value in attributes.items() if name not in torchs_own]
+            for value in (*own, *registered.values()):
+                _restore_at_exit(stack, value, seen)
         yield
+
+
+def _registered(module: nn.Module) -> dict[str, Any]:
+    return {name: value for kind in _REGISTRIES for name, value in vars(module)[kind].items()}
+
+
+def _register_again(module: nn.Module, old: dict[str, Any]) -> None:
+    for name, value in _registered(module).items():
+        if name not in old:
+            delattr(module, name)
+        elif value is not old[name]:
+            setattr(module, name, old[name])
 
 
 def _restore_at_exit(stack: contextlib.ExitStack, value: Any, seen: set[int]) -> None:
     if id(value) in seen:
         return
     seen.add(id(value))
-    if type(value) is Tensor and value.layout == torch.strided:
-        stack.callback(_put_back_values, value, value.detach().to("cpu", copy=True))
-    elif isinstance(value, list | dict | set | collections.deque):
+    if type(value) in (Tensor, nn.Parameter):
+        if value.layout == torch.strided and not value.is_meta and value.numel() <= _MOST_ELEMENTS:
+            _restore_values_at_exit(stack, value)
+    elif type(value) in _CONTAINERS:
         stack.callback(_refill, value, copy.copy(value))
         for item in value.values() if isinstance(value, dict) else value:
             _restore_at_exit(stack, item, seen)
 
 
-def _put_back_buffer(module: nn.Module, name: str, buffer: Tensor) -> None:
-    if getattr(module, name, buffer) is not buffer:
-        setattr(module, name, buffer)
+def _restore_values_at_exit(stack: contextlib.ExitStack, tensor: Tensor) -> None:
+    stack.callback(_put_back_values, tensor, tensor.detach().to("cpu", copy=True))
 
 
 def _put_back_values(tensor: Tensor, old: Tensor) -> None:

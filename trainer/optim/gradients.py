@@ -54,6 +54,7 @@ class LayoutAdapter:
 
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.optimizer, self.noticed = optimizer, False
+        self._takes_only_sparse = isinstance(optimizer, torch.optim.SparseAdam)
 
     def __call__(self) -> None:
         if isinstance(self.optimizer, LazyOptimizer):
@@ -62,7 +63,7 @@ class LayoutAdapter:
             for parameter in group["params"]:
                 if (grad := parameter.grad) is None:
                     continue
-                if isinstance(self.optimizer, torch.optim.SparseAdam):
+                if self._takes_only_sparse:
                     parameter.grad = grad if grad.is_sparse else grad.to_sparse()
                 elif grad.is_sparse and not self._takes_sparse(group):
                     self._notice()

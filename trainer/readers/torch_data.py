@@ -114,6 +114,11 @@ def known_classes(dataset: Any) -> np.ndarray | None:
     return targets if targets.shape == (len(dataset),) else None
 
 
+def _class_names(dataset: Any) -> list[Any] | None:
+    names = getattr(dataset, "classes", None)
+    return list(names) if isinstance(names, list | tuple) else None
+
+
 class TorchData:
     """Stands in for a reader. Its sources are not files but datasets."""
 
@@ -125,9 +130,8 @@ class TorchData:
         self.classes: list[Any] | None = None
 
     def fit(self, source: Any, split: Split) -> tuple[Any, Any]:
-        self.dataset = self.read(source)
-        names = getattr(source, "classes", None)
-        self.classes = list(names) if isinstance(names, list | tuple) else None
+        self.dataset = self.read(source, labelled=False)
+        self.classes = _class_names(source)
         if isinstance(source, IterableDataset):
             if len(split(1 << 20)[1]):
                 raise ConfigError(
@@ -146,6 +150,12 @@ class TorchData:
             raise ConfigError(
                 f"data=torch takes datasets, but was given {source!r}; "
                 "name one, as in data.train._target_=my_data.Train"
+            )
+        names = _class_names(source)
+        if labelled and names and self.classes and names != self.classes[: len(names)]:
+            log.warning(
+                f"A {type(source).__name__} has the classes {names[:9]}, but the model's are "
+                f"{self.classes[:9]}. If it numbers them otherwise, its scores are wrong."
             )
         return source
 

@@ -11,6 +11,7 @@ import yaml
 
 from trainer import events, tree
 from trainer.errors import require_extra
+from trainer.output import replacing
 from trainer.reporting.trackers import Tracker, scalars_of
 
 log = logging.getLogger("trainer")
@@ -40,9 +41,12 @@ class MLflow(Tracker):
 
     def on_run_start(self, event: events.RunStart) -> None:
         self._folder, self._step, self.has_failed = event.folder, event.step, False
-        if not event.step:  # A second `fit` is another run.
-            self.run_id = None
+        # Not in the checkpoint, as a run that branches off into another folder is another run.
+        self._id_file = event.folder and event.folder / "mlflow-run.txt"
+        self.run_id = None
         with self.guarded():
+            if event.step and self._id_file and self._id_file.exists():
+                self.run_id = self._id_file.read_text(encoding="utf-8").strip()
             self._open(event.history)
 
     def _open(self, history: Sequence[events.Metrics]) -> None:
@@ -55,6 +59,10 @@ class MLflow(Tracker):
                 log.warning(f"MLflow has no run {self.run_id} here, so a new one gets its history.")
             run = self._create_run()
         self.run_id = run.info.run_id
+        if self._id_file:
+            self._id_file.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self._id_file) as partial:
+                partial.write_text(f"{self.run_id}\n", encoding="utf-8")
         self.client.update_run(self.run_id, status="RUNNING")
         self._recorded = {
             (name, point.step, repr(point.value))
@@ -137,12 +145,6 @@ class MLflow(Tracker):
         for file in [self._folder / name for name in _FILES] if self._folder else ():
             if file.exists():
                 self.client.log_artifact(self.run_id, str(file))
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"run_id": self.run_id}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.run_id = state["run_id"]
 
 
 def _config_in(folder: Path | None) -> dict[str, str]:

@@ -39,9 +39,10 @@ class ModelLoss(Task):
         output = _call(model, batch)
         loss = output[0] if isinstance(output, tuple | list) else _field(output, "loss")
         if not isinstance(loss, Tensor) or loss.numel() != 1:
+            lack = "" if self.label_key in batch else f". The batch has no {self.label_key!r}"
             raise ConfigError(
                 f"task=model_loss found no scalar loss in the model's {type(output).__name__}; "
-                "return the mean loss itself, first in a tuple, or under the name loss"
+                f"return the mean loss itself, first in a tuple, or under the name loss{lack}"
             )
         loss, labels = loss.float().reshape(()), batch.get(self.label_key)
         # Logits can be huge, so they leave the replica only if a metric wants them.

@@ -9,6 +9,7 @@ from lightning_utilities.core.imports import RequirementCache
 from torch import nn
 
 from trainer import reporting
+from trainer.errors import CheckpointError
 from trainer.events import Callback, RunStart
 from trainer.experiment import components, records, verdict, warm_start
 from trainer.experiment.changes import Change, all_changes
@@ -19,6 +20,7 @@ from trainer.experiment.origin import Origin, find_origin
 from trainer.experiment.outcome import Outcome
 from trainer.experiment.room import require_room
 from trainer.loop.state.parts import Weights
+from trainer.readers import TorchData
 
 log = logging.getLogger("trainer")
 
@@ -33,6 +35,8 @@ def train(job: Job) -> Outcome:
     data = Datasets(config)
     datasets = _read(data, encoding)
     reader_state = data.reader.state_dict()
+    if origin and is_resumed and isinstance(data.reader, TorchData):
+        _require_same_classes(origin.summary.get("reader", {}).get("classes"), data.reader.classes)
     if encoding is None:
         warm_start.warn_if_meaning_changed(reader_state, origin)
 
@@ -91,6 +95,15 @@ def _read(data: Datasets, encoding: Mapping[str, Any] | None) -> dict[str, Any]:
     kind = data.data.reader["_target_"].rpartition(".")[2].removesuffix("Reader").lower()
     log.info(f"Data ({kind}): {', '.join(summary(*each) for each in datasets.items())}.")
     return datasets
+
+
+def _require_same_classes(old: list[Any] | None, new: list[Any] | None) -> None:
+    """A dataset has no fingerprint that would show it."""
+    if old and new and [*map(str, old)] != [*map(str, new)]:
+        raise CheckpointError(
+            f"the training data's classes were {old[:9]} but are now {new[:9]}. Resume with the "
+            "same, in the same order."
+        )
 
 
 def _starting_model(job: Job, sizes: dict[str, int], is_resumed: bool) -> nn.Module:

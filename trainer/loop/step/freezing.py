@@ -21,9 +21,14 @@ class Switches:
         for name, part in module.named_modules():
             if part is not module:
                 self._flags[f"{name}:mode"] = part, "training"
+        self._owners, self._attributes = zip(*self._flags.values(), strict=True)
+
+    def values(self) -> list[bool]:
+        """Quicker than `read`, for each step."""
+        return list(map(getattr, self._owners, self._attributes))
 
     def read(self) -> dict[str, bool]:
-        return {name: getattr(owner, flag) for name, (owner, flag) in self._flags.items()}
+        return dict(zip(self._flags, self.values(), strict=True))
 
     def write(self, values: Mapping[str, bool]) -> None:
         for name in values.keys() & self._flags.keys():
@@ -70,12 +75,10 @@ class Freezing:
         self.is_due = True  # Set on all ranks alike, whenever one of them may have news.
 
     def has_news(self) -> bool:
-        return self._switches.read() != self._seen
+        return self._switches.values() != list(self._seen.values())
 
     def update(self) -> bool:
-        """Called before each step. True if the optimizer has new parameters."""
-        if not self.is_due:
-            return False
+        """Called before a step, if it `is_due`. True if an optimizer has new parameters."""
         if self._is_resumed:  # Again, as on_run_start may have frozen what was later unfrozen.
             self._switches.write(self._changed)
         self.is_due = self._is_resumed = False

@@ -134,6 +134,9 @@ class Gradients:
         loss_sum = None if output is None else output.loss_sum
         if self.scaler and loss_sum is not None:
             loss_sum = self.scaler.scale(loss_sum)
+        if not fused:
+            self.strategy.backward(loss_sum, divisor, parameters, is_last)
+            return
         # Tables defer only now: a backward pass of the task's own must find them as usual.
         with contextlib.ExitStack() as stack:
             for table in fused:

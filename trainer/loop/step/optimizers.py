@@ -1,7 +1,9 @@
 """All of a run's optimizers, most often one. Each parameter goes to the first that matches it."""
 
 import contextlib
+import fnmatch
 import functools
+import logging
 from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +17,9 @@ from trainer.loop.step.schedule import Schedule
 from trainer.loop.step.turns import Turn
 from trainer.parallel.strategies import Strategy
 
+log = logging.getLogger("trainer")
 _PART = "optimization"
+_MOST_OF_THE_START = 0.25
 
 
 class Optimizers:
@@ -35,6 +39,7 @@ class Optimizers:
             own = {name: each for name, each in named.items() if self._turn_of(name) is turn}
             if not any(each.requires_grad for each in own.values()):
                 raise ConfigError(_nothing_to_train(turn, named))
+            _check_patterns(turn, named)
             steps = total_steps and max(total_steps // turn.every, 1)
             schedule = functools.partial(Schedule, turn.scheduler, total_steps=steps)
             self.by_turn[turn] = Optimization(
@@ -45,6 +50,11 @@ class Optimizers:
                 self._require_turn(name)
         self.first = self.by_turn[turns[0]]
         self.average = Average(strategy, ema_decay, [each.optimizer for each in self])
+        if ema_decay and total_steps and (left := ema_decay**total_steps) > _MOST_OF_THE_START:
+            log.warning(
+                f"With trainer.ema_decay={ema_decay}, the starting weights are still {left:.0%} of "
+                f"the average after this run's {total_steps:,} steps. Lower it, or train longer."
+            )
 
     def __iter__(self) -> Iterator[Optimization]:
         return iter(self.by_turn.values())
@@ -120,6 +130,12 @@ class Optimizers:
                 f"the run's optimizers were {before} but are now {now}. Resume with the same, or "
                 "start a new run from these weights with checkpoint=."
             )
+
+
+def _check_patterns(turn: Turn, names: Collection[str]) -> None:
+    for pattern in turn.patterns:
+        if not fnmatch.filter(names, pattern):
+            raise ConfigError(f"optimizers.{turn.name}.match: {pattern!r} fits no parameter")
 
 
 def _nothing_to_train(turn: Turn, names: Collection[str]) -> str:

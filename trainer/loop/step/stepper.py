@@ -66,21 +66,20 @@ class Stepper:
         return Steps(1 if batches else 0, len(batches) < self.accumulate, last)
 
     def _follow_freezing(self) -> None:
-        if self.freezing.update():
+        if self.freezing.is_due and self.freezing.update():
             for update in self.updates:
                 update.tables = None
 
     def _step(self, batches: Batches, tally: Tally) -> Totals:
         self._follow_freezing()
-        step = self.progress.step + 1
-        due = [update for update in self.updates if step % update.turn.every == 0]
-        loss_sum, count = due[0].step(batches, tally)
-        for update in due[1:]:
-            more_loss, more_count = update.step(batches, tally)
-            loss_sum, count = loss_sum + more_loss, count + more_count
+        totals: Any = None
+        for update in self.updates:
+            if (self.progress.step + 1) % update.turn.every == 0:
+                own = update.step(batches, tally)
+                totals = own if totals is None else (totals[0] + own[0], totals[1] + own[1])
         if self.optimizers.average.decay:
             self.optimizers.average.after_step()
-        return loss_sum, count
+        return totals
 
     def _show_gradients(self, optimizer: Optimizer) -> None:
         event = events.Gradients(self.progress.step + 1, self.progress.epoch)

@@ -1,7 +1,5 @@
 """One update of the weights, in whichever way the optimizer has to be called."""
 
-import contextlib
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -34,11 +32,10 @@ class Update:
         settings: Settings,
         show: Callable[[Any], None] | None,
     ) -> None:
-        self.turn, self.strategy, self.average = turn, strategy, optimizers.average
+        self.turn, self.strategy = turn, strategy
+        self.optimizers, self.average = optimizers, optimizers.average
         self.optimization = optimizers.by_turn[turn]
         self.optimizer: Any = self.optimization.optimizer
-        in_turn: Any = functools.partial(optimizers.taking, turn)
-        self._in_turn = in_turn if turn.name else contextlib.nullcontext
         self.gradients = Gradients(strategy, settings, self.optimizer, turn, show)
         if self.optimization.needs_closure and self.gradients.scaler:
             raise ConfigError(f"{type(self.optimizer).__name__} cannot use trainer.precision=fp16")
@@ -57,7 +54,10 @@ class Update:
         return totals
 
     def _compute(self, batches: Batches, tally: Tally | None, fused: dict[Tensor, Table]) -> Totals:
-        with self._in_turn():
+        if self.turn.name:
+            with self.optimizers.taking(self.turn):
+                totals = self.gradients.compute(batches, tally, fused.values())
+        else:
             totals = self.gradients.compute(batches, tally, fused.values())
         self.gradients.prepare(tally)
         if self.average.decay:
