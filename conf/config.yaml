@@ -37,6 +37,7 @@ data:
   val_fraction: 0.1
   val_split: stratified
   refit: false
+  grow: false
   rules: 2
 
 trainer:

@@ -14,14 +14,13 @@ import shutil
 import statistics
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import psutil
 import scipy.sparse
+from benchmarks.memory import private_memory
 from sklearn.datasets import load_svmlight_file
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
@@ -62,27 +61,10 @@ def seconds(read: Callable[[Path], object], path: Path, *, cold: bool = True) ->
 
 def added_memory(path: Path, warm_up: Path) -> int:
     """The peak growth, in bytes, of resident memory that no file backs."""
-    process, done = psutil.Process(), threading.Event()
-
-    def private() -> int:
-        memory = process.memory_info()
-        return memory.rss - memory.shared
-
-    def watch() -> None:
-        while not done.wait(0.001):
-            samples.append(private())
-
     shutil.rmtree(cache_folder(), ignore_errors=True)
     read_libsvm(warm_up)
-    samples = [private()]
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    dataset = read_libsvm(path)
-    done.set()
-    watcher.join()
-    samples.append(private())
-    del dataset
-    return max(samples) - samples[0]
+    before, peak = private_memory(lambda: read_libsvm(path))
+    return peak - before
 
 
 def check_agreement(path: Path) -> None:

@@ -17,7 +17,14 @@ if TYPE_CHECKING:
     from trainer.placement import DeviceMixin, Placement, device_guard
     from trainer.readers import read_libsvm
     from trainer.simulation import simulate
-    from trainer.sparse import Shards, SparseDataset, SparseLinear, SparseLoader, sparse_tensor
+    from trainer.sparse import (
+        FieldEmbedding,
+        Shards,
+        SparseDataset,
+        SparseLinear,
+        SparseLoader,
+        sparse_tensor,
+    )
     from trainer.tasks import StepOutput, Task
 
 __all__ = [
@@ -25,6 +32,7 @@ __all__ = [
     "Callback",
     "DataParallel",
     "DeviceMixin",
+    "FieldEmbedding",
     "Placement",
     "PlacementError",
     "Shards",
@@ -58,7 +66,14 @@ _HOMES = {
     "readers": ["read_libsvm"],
     "reporting": [],
     "simulation": ["simulate"],
-    "sparse": ["Shards", "SparseDataset", "SparseLinear", "SparseLoader", "sparse_tensor"],
+    "sparse": [
+        "FieldEmbedding",
+        "Shards",
+        "SparseDataset",
+        "SparseLinear",
+        "SparseLoader",
+        "sparse_tensor",
+    ],
     "tasks": ["StepOutput", "Task"],
 }
 

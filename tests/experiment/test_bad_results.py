@@ -120,6 +120,6 @@ def test_a_good_run_is_not_called_bad(cli):
 
 def test_targets_in_another_form_are_not_judged():
     x, signs = matrix(6), type("Signs", (list,), {"targets": [-1, 1] * 3})(range(6))
-    halves, floats = SparseDataset(x, [0.5, 1] * 3), SparseDataset(x, [0.0, 1.0] * 3)
+    halves, floats = SparseDataset(x, [0.5, 1.5] * 3), SparseDataset(x, [0.0, 1.0] * 3)
     assert [loss_to_beat(Classification(), each, each) for each in (signs, halves)] == [None] * 2
     assert loss_to_beat(Classification(), floats, floats) == pytest.approx(0.99 * np.log(2))

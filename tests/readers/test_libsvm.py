@@ -266,7 +266,7 @@ def test_a_state_that_does_not_fit_is_refused(write):
         MatrixReader("classes").load_state_dict(state)
     with pytest.raises(ConfigError, match="trained with task=classification"):
         LibsvmReader("values").load_state_dict(state)
-    for change in ({"version": 3}, {"width": -1}, {"index_base": 5}, {"hash_features": 2}):
+    for change in ({"version": 99}, {"width": -1}, {"index_base": 5}, {"hash_features": 2}):
         with pytest.raises(CheckpointError):
             LibsvmReader("classes").load_state_dict(state | change)
 

@@ -12,7 +12,7 @@ from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from tests.readers.helpers import all_rows, dense, first, own_labels, restored
 from trainer.errors import ConfigError, DataError
 from trainer.readers import TableReader
-from trainer.readers.table import delimited
+from trainer.readers.table import text as table_text
 
 ROWS = [
     ["review text", "city", "price", "label"],
@@ -272,7 +272,7 @@ def test_a_padded_title_in_a_file_with_no_header_is_pointed_out(write, caplog):
 def test_long_cells_are_read_up_to_the_limit(write, monkeypatch):
     path = write(f"text,label\n{'long text ' * 20_000},a\nshort text,b\n")
     assert fit(path).shape == (2, 3)
-    monkeypatch.setattr(delimited, "MAX_CHARACTERS", 1000)
+    monkeypatch.setattr(table_text, "MAX_CHARACTERS", 1000)
     with pytest.raises(DataError, match="beyond the limits"):
         fit(path)
 

@@ -262,7 +262,7 @@ def test_standardise_is_scikit_learns_on_the_training_rows(write):
 
 @pytest.mark.parametrize(
     ("text", "name"),
-    [("0 1:10:0.5 2:20:0.5\n", "libffm"), ("1:2.5 3:1\n0:1 2:1\n", "label:weight")],
+    [("0 1:1\n0 1:10:0.5 2:20:0.5\n", "libffm"), ("1:2.5 3:1\n0:1 2:1\n", "label:weight")],
 )
 def test_a_neighbouring_format_is_refused_by_name(write, text, name):
     with pytest.raises(DataError, match=name):

@@ -89,7 +89,7 @@ def test_regression(device, shape):
     [
         (Classification(), [0.1, 0.2], [-1, 1], "run from -1 to 1"),
         (Classification(), [0.1, 0.2], [1, 2], "run from 1 to 2"),
-        (Classification(), [0.1, 0.2], [0.5, 1], "task=regression"),
+        (Classification(), [0.1, 0.2], [0.5, 1.5], "task=regression"),
         (Classification([1, 2, 3]), [0.1, 0.2], [0, 1], "3 entries for 2 classes"),
         (Regression(), [0.1, 0.2], [0, 1], "labels='values'"),
         (Regression(), [[0.1, 0.2]], [1.0], "one output for each target"),

@@ -1,9 +1,19 @@
 """A batch: what it holds, and how it is split among devices and joined again."""
 
-from trainer.batches.batch import Batch
+from trainer.batches.batch import GROUP, WEIGHT, Batch
 from trainer.batches.joining import Joiner
 from trainer.batches.layout import Collation
 from trainer.batches.shards import Shard, Shards, count_rows
 from trainer.batches.splitter import Splitter
 
-__all__ = ["Batch", "Collation", "Joiner", "Shard", "Shards", "Splitter", "count_rows"]
+__all__ = [
+    "GROUP",
+    "WEIGHT",
+    "Batch",
+    "Collation",
+    "Joiner",
+    "Shard",
+    "Shards",
+    "Splitter",
+    "count_rows",
+]

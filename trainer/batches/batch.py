@@ -9,6 +9,10 @@ from torch.utils.data._utils import collate as torch_collate  # The documented w
 
 from trainer.placement import map_tensors
 
+# The extras that the trainer itself reads.
+WEIGHT = "weight"  # How many rows each one counts as.
+GROUP = "group"  # A number that the rows of one query share. They are never parted.
+
 
 @dataclass(eq=False)
 class Batch:

@@ -101,6 +101,16 @@ def even_sizes(rows: int, parts: int, fewest: int = 1) -> list[int]:
     return sizes + [0] * (parts - busy)
 
 
+def sizes_with_whole_groups(groups: Any, parts: int, fewest: int) -> list[int]:
+    """As `even_sizes`, but cut only where no group has rows on both sides."""
+    names = groups.tolist() if isinstance(groups, Tensor) else list(groups)
+    ends = {name: row + 1 for row, name in enumerate(names)}
+    reached = itertools.accumulate((ends[name] for name in names), max)
+    cuts = [0, *(row for row, end in enumerate(reached, 1) if row == end)]
+    runs = spans(even_sizes(len(cuts) - 1, parts, fewest))
+    return [cuts[run.stop] - cuts[run.start] for run in runs]
+
+
 def fewest_rows(batch_size: int, parts: int) -> int:
     """No shard of a short batch gets a single row, on which batch norm fails, unless all do."""
     return 2 if batch_size >= 2 * parts else 1

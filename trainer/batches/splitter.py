@@ -6,8 +6,16 @@ from typing import Any
 
 import torch
 
+from trainer.batches.batch import GROUP, Batch
 from trainer.batches.layout import Collation, Layout, read_layout
-from trainer.batches.shards import Shard, cut, even_sizes, given_sizes, require_equal_rows
+from trainer.batches.shards import (
+    Shard,
+    cut,
+    even_sizes,
+    given_sizes,
+    require_equal_rows,
+    sizes_with_whole_groups,
+)
 from trainer.errors import ConfigError
 from trainer.notices import Notices
 
@@ -36,6 +44,8 @@ class Splitter:
             if not self._is_safe_to_split(layout, collation, len(places)):
                 return _whole(batch, layout.rows, places)
             sizes = even_sizes(layout.rows or 0, len(places), self.fewest_rows)
+            if isinstance(batch, Batch) and GROUP in batch.extras:
+                sizes = sizes_with_whole_groups(batch.extras[GROUP], len(places), self.fewest_rows)
         return [
             Shard(cut(batch, sizes, part, by_item=layout.by_item), device, sizes[part])
             for part, device in enumerate(places)

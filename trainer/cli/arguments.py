@@ -28,7 +28,10 @@ _FLAGS = (
 )
 _PATHS: tuple[str, ...] = ("hydra.run.dir", "hydra.sweep.dir", "checkpoint", "resume", "data_dir")
 _PATHS += ("data.train", "data.val", "data.test")
-_NAMES = ("label", "text", "categorical", "numeric", "ignore", "columns", "classes")
+_NAMES = (
+    *("label", "weight", "group", "keep", "classes"),
+    *("text", "categorical", "numeric", "ignore", "columns"),
+)
 _NOT_TEXT = re.compile(r"[-+]?(?:[\d._]+(?:e[-+]?[\d_]+)?|inf|nan)|true|false", re.IGNORECASE)
 
 

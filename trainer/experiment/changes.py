@@ -21,7 +21,7 @@ _NOT_SETTINGS = ("resume", "allow")
 _FREE = (
     *("device_ids", "strategy", "processes", "simulate", "data_dir", "top_labels"),
     *("shard", "shard_blocks"),
-    *("data.train", "data.val", "data.test", "data.resident", "data.num_workers"),
+    *("data.train", "data.val", "data.test", "data.resident", "data.keep", "data.num_workers"),
     *("trainer.checkpoint_every", "trainer.compile", "trainer.backend", "logger", "callbacks"),
     *("trainer.collective_timeout", "trainer.shutdown_timeout", "trainer.max_time"),
     *("trainer.sanity_batches", "trainer.keep_best", "trainer.save_frozen_once"),

@@ -1,15 +1,17 @@
 """The `data` part of a config, as datasets and loaders."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
+from trainer.batches import WEIGHT
 from trainer.errors import ConfigError
 from trainer.experiment import components
+from trainer.experiment.models import wanted_sizes
 from trainer.experiment.schema import DATA_KEYS, Component, Config, Data
-from trainer.readers import Reader, TorchData
+from trainer.readers import Reader, TableReader, TorchData
 from trainer.readers.holdout import Holdout
 from trainer.sparse import SparseDataset, SparseLoader
 
@@ -52,6 +54,8 @@ def make_reader(config: Config) -> Any:
     labels = getattr(components.locate(config.task, "task"), "labels", "classes")
     named = components.parameters_of(components.locate(options, "data"))
     rules = {"rules": config.data.rules} if "rules" in named else {}
+    if "by_field" in named and "fields" in wanted_sizes(config.model):
+        options.setdefault("by_field", True)
     return components.build(options, "data", labels=labels, **rules)
 
 
@@ -63,10 +67,15 @@ class Datasets:
         """`train`, and `val` or each `val.NAME`. It fits the reader, unless given a state."""
         data, source = self.data, self._source("train")
         split = Holdout(data.val_fraction if data.val is None else 0, data.val_split, self.seed)
+        if encoding is None and data.grow:
+            raise ConfigError(
+                "data.grow=true needs a checkpoint that was trained on a file of the same format"
+            )
         if encoding is None:
             train, val = self.reader.fit(source, split)
         else:
-            train, val = self.reader.fit_like(encoding, source, split)
+            growing = {"grow": True} if data.grow else {}  # A reader's subclass may not take it.
+            train, val = self.reader.fit_like(encoding, source, split, **growing)
         if data.val is None:
             return {"train": train} | ({} if val is None else {"val": val})
         parts = [f"val.{name}" for name in named_sets(data.val)] or ["val"]
@@ -92,9 +101,21 @@ class Datasets:
             return SparseLoader(dataset, *order, data.layout, data.resident, **dropping)
         return self.reader.loader(dataset, data.batch_size, shuffle, self.seed, **dropping)
 
-    def size(self, name: str) -> int:
-        """`in_features` or `out_features`, as the training data has them."""
+    def read_with_kept(self, part: str, labelled: bool) -> tuple[Any, dict[str, Iterator[str]]]:
+        """And the cells of `data.keep`, by column."""
+        if isinstance(self.reader, TableReader) and self.reader.keep:
+            return self.reader.read_with_kept(self._source(part), labelled=labelled)
+        return self.read(part, labelled), {}
+
+    def size(self, name: str) -> int | list[int]:
+        """`in_features`, `out_features` or `fields`, as the training data has them."""
         reader = self.reader
+        if name == "fields":
+            if not hasattr(reader, "fields"):
+                raise ConfigError(
+                    "the model asks for fields, which this data lacks; set model.fields"
+                )
+            return reader.fields()
         if name == "in_features":
             return int(reader.width)
         count = (
@@ -115,11 +136,10 @@ def fitted_task(task: Component, train: Any, labels: str) -> Component:
         return task | {"class_weights": _balanced_weights(train, labels)}
     named = components.parameters_of(components.locate(task, "task"))
     if {"target_mean", "target_scale"} <= named.keys() and isinstance(train, SparseDataset):
-        targets = train.targets.astype(np.float64)
-        return {
-            "target_mean": float(targets.mean()),
-            "target_scale": float(targets.std()) or 1.0,
-        } | task
+        targets, weights = train.targets.astype(np.float64), weights_in(train)
+        mean = np.average(targets, weights=weights)
+        scale = np.sqrt(np.average(np.square(targets - mean), weights=weights))
+        return {"target_mean": float(mean), "target_scale": float(scale) or 1.0} | task
     return task
 
 
@@ -127,8 +147,25 @@ def _balanced_weights(dataset: Any, labels: str) -> list[float]:
     """Class weights under which every class, or each label's yes and no, count the same."""
     if not isinstance(dataset, SparseDataset) or dataset.classes is None:
         raise ConfigError("task.class_weights=balanced needs a data file; give a list of weights")
+    counts, rows = class_totals(dataset.targets, weights_in(dataset), len(dataset.classes))
+    counts = np.where(counts > 0, counts, 1)
     if labels == "sets":
-        counts = np.maximum(dataset.targets.sum(axis=0), 1)
-        return (np.maximum(len(dataset) - counts, 1) / counts).tolist()
-    counts = np.bincount(dataset.targets, minlength=len(dataset.classes))
-    return (len(dataset) / len(counts) / np.maximum(counts, 1)).tolist()
+        return (np.where(rows > counts, rows - counts, 1) / counts).tolist()
+    return (rows / len(counts) / counts).tolist()
+
+
+def weights_in(dataset: Any) -> np.ndarray | None:
+    if not isinstance(dataset, SparseDataset) or WEIGHT not in dataset.stored_extras:
+        return None
+    return dataset.stored_extras[WEIGHT][dataset.stored_rows()].astype(np.float64)
+
+
+def class_totals(targets: Any, weights: np.ndarray | None, classes: int) -> tuple[np.ndarray, Any]:
+    """The weight of each class's rows, and of all rows. Real targets are shares of class 1."""
+    rows = targets.shape[0] if weights is None else weights.sum()
+    if targets.ndim == 2:
+        return targets.sum(axis=0) if weights is None else targets.T @ weights, rows
+    if targets.dtype.kind == "f":
+        yes = rows * np.average(targets.astype(np.float64), weights=weights)
+        return np.array([rows - yes, yes]), rows
+    return np.bincount(targets, weights, minlength=classes), rows

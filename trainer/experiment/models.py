@@ -1,7 +1,8 @@
 """Building the model of a config, sized by the data."""
 
 import contextlib
-from collections.abc import Callable
+import inspect
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,15 +12,20 @@ from trainer.experiment import components
 from trainer.experiment.schema import Component
 from trainer.experiment.stored import shipped_targets
 
+Sizes = dict[str, Any]  # Of `in_features`, `out_features` and `fields`.
 
-def wanted_sizes(node: Component, size_of: Callable[[str], int]) -> dict[str, int]:
-    """The sizes that the constructor names and the config leaves open."""
+
+def wanted_sizes(node: Component) -> list[str]:
+    """Those that the constructor names and the config leaves open."""
     named = components.parameters_of(components.locate(node, "model"))
-    names = ("in_features", "out_features")
-    return {name: size_of(name) for name in names if name in named and node.get(name) is None}
+    names = [name for name in ("in_features", "out_features") if name in named]
+    # One that has a default may be older than this meaning of the word.
+    if "fields" in named and named["fields"].default is inspect.Parameter.empty:
+        names.append("fields")
+    return [name for name in names if node.get(name) is None]
 
 
-def build_model(node: Component, sizes: dict[str, int], shard: str | None = None) -> nn.Module:
+def build_model(node: Component, sizes: Sizes, shard: str | None = None) -> nn.Module:
     """A bundled model that is to be sharded gets no memory until then."""
     is_on_meta = shard is not None and node["_target_"] in shipped_targets()
     with torch.device("meta") if is_on_meta else contextlib.nullcontext():

@@ -1,7 +1,7 @@
 """Scores as the training file's own labels."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -50,6 +50,14 @@ def prediction_rows(
             _explain(list(columns), task)
             yield list(columns)
         yield from map(list, zip(*columns.values(), strict=True))
+
+
+def with_kept(rows: Iterator[list[Any]], kept: Mapping[str, Iterator[str]]) -> Iterator[list[Any]]:
+    """The input's kept columns come after those of the prediction."""
+    header = next(rows, [])
+    yield [*header, *(f"kept_{name}" if name in header else name for name in kept)]
+    for row, *cells in zip(rows, *kept.values(), strict=True):
+        yield row + cells
 
 
 def _explain(header: list[str], task: Task) -> None:

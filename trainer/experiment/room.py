@@ -6,11 +6,13 @@ import torch
 
 from trainer.errors import ConfigError
 from trainer.experiment import components
+from trainer.experiment.models import Sizes
 from trainer.experiment.schema import Component
 from trainer.experiment.stored import shipped_targets
 from trainer.optim.base import LazyOptimizer
 from trainer.placement.devices import CPU
 from trainer.placement.free_memory import free_bytes
+from trainer.readers.columns import even_shares
 from trainer.reporting.tables import size
 
 _DENSE_COPIES = 4  # Weights, a dense gradient and two moments.
@@ -20,17 +22,17 @@ _HIDDEN_WIDTHS = (256, 64, 16)
 
 def require_room(
     node: Component,
-    sizes: dict[str, int],
+    sizes: Sizes,
     optimizer: Any,
     device: torch.device,
     ranks: int | None = None,
 ) -> None:
     """`ranks` is the number that share the model, if it is sharded."""
-    copies, width = _copies(optimizer), sizes.get("in_features", 0)
+    copies, width = _copies(optimizer), _width(sizes)
     free = {where: free_bytes(where) for where in (CPU, device)}
 
-    def lacking(model: Component, share: float = 1.0, **changed: int) -> str | None:
-        weights = _weigh(model, sizes | changed) // (ranks or 1)
+    def lacking(model: Component, share: float = 1.0, sizes: Sizes = sizes) -> str | None:
+        weights = _weigh(model, sizes) // (ranks or 1)
         needs = {CPU: weights} | {device: weights * copies}  # It is built on the host.
         for where, needed in needs.items():
             if needed > share * free[where]:
@@ -43,9 +45,9 @@ def require_room(
     # Half of the room, as batches and saving need some too.
     repairs = []
     narrower = [each for each in _HASH_WIDTHS if each < width]
-    if fitting := [each for each in narrower if not lacking(node, 0.5, in_features=each)]:
+    if fitting := [each for each in narrower if not lacking(node, 0.5, _hashed(sizes, each))]:
         repairs.append(f"hash the features with data.hash_features={fitting[0]}")
-    for hidden in _HIDDEN_WIDTHS if {"in_features", "out_features"} <= sizes.keys() else ():
+    for hidden in _HIDDEN_WIDTHS if sizes.keys() == {"in_features", "out_features"} else ():
         if not lacking({"_target_": "trainer.models.MLP", "hidden": [hidden]}, 0.5):
             repairs.append(f"use a narrow layer, with model=mlp 'model.hidden=[{hidden}]'")
             break
@@ -59,10 +61,19 @@ def require_room(
     raise ConfigError(f"the model for {width:,} features{outputs} {problem}. To fit, {advice}.")
 
 
-def _weigh(node: Component, sizes: dict[str, int]) -> int:
+def _width(sizes: Sizes) -> int:
+    return sizes.get("in_features") or sum(sizes.get("fields", ()))
+
+
+def _hashed(sizes: Sizes, width: int) -> Sizes:
+    hashed = {"in_features": width, "fields": even_shares(width, len(sizes.get("fields", ())))}
+    return {name: hashed.get(name, size) for name, size in sizes.items()}
+
+
+def _weigh(node: Component, sizes: Sizes) -> int:
     """On `meta`. A user's own model might not build there, so only its input is known."""
     if node["_target_"] not in shipped_targets():
-        return 4 * sizes.get("in_features", 0)
+        return 4 * _width(sizes)
     with torch.device("meta"):
         return sum(each.nbytes for each in components.build(node, "model", **sizes).parameters())
 

@@ -37,6 +37,7 @@ class Data:
     val_fraction: float = 0.1
     val_split: Literal["stratified", "random", "tail"] = "random"
     refit: bool = True
+    grow: bool = False
     rules: int = 1
     reader: Component = field(default_factory=dict)  # All other keys under `data`.
 
@@ -100,6 +101,11 @@ class Config:
             self.device_ids = []
         if self.mode != "train" and self.checkpoint is None:
             raise ConfigError(f"mode={self.mode} needs checkpoint=RUN_DIR, or checkpoint=FILE")
+        if self.data.grow and self.mode == "train" and (self.data.refit or not self.checkpoint):
+            raise ConfigError(
+                "data.grow=true adds to the encoding of an earlier run; it needs "
+                "checkpoint=RUN_DIR, and data.refit=false"
+            )
         if self.mode != "train" and self.resume is not None:
             raise ConfigError(f"resume={self.resume} is for training; drop it for mode={self.mode}")
         if not all(isinstance(group, dict) and "match" in group for group in self.param_groups):

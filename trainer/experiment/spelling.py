@@ -14,6 +14,8 @@ HYDRA_KEYS = ("_target_", "_partial_", "_args_", "_convert_", "_recursive_")
 
 # The parameters of our classes in conf/. A test holds this to their signatures.
 PARAMETERS = {
+    "trainer.models.DCN": "fields out_features factors crosses hidden dropout",
+    "trainer.models.DeepFM": "fields out_features factors hidden dropout",
     "trainer.models.FactorizationMachine": "in_features out_features factors normalise",
     "trainer.models.Linear": "in_features out_features",
     "trainer.models.MLP": "in_features out_features hidden dropout",
@@ -26,7 +28,8 @@ PARAMETERS = {
     "trainer.readers.Synthetic": "labels rows features nonzeros classes",
     "trainer.readers.TableReader": (
         "labels label text categorical numeric ignore columns encoding separator quote decimal "
-        "label_separator ngrams char_ngrams min_count weighting hash_features roles classes rules"
+        "label_separator ngrams char_ngrams min_count weighting hash_features roles classes rules "
+        "weight group keep buckets list_separator by_field"
     ),
     "trainer.readers.TorchData": "labels num_workers collate_fn",
     "trainer.reporting.MLflow": "uri experiment name every",
@@ -34,6 +37,7 @@ PARAMETERS = {
     "trainer.tasks.Classification": "class_weights metrics",
     "trainer.tasks.ModelLoss": "label_key ignore_index shifted metrics classifier",
     "trainer.tasks.Multilabel": "class_weights metrics",
+    "trainer.tasks.Ranking": "loss k metrics",
     "trainer.tasks.Regression": "target_mean target_scale metrics",
 }
 

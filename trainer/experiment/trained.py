@@ -18,10 +18,11 @@ from trainer.experiment.data import make_reader
 from trainer.experiment.models import build_model
 from trainer.experiment.predictions import labels_for
 from trainer.experiment.schema import Config, parse
-from trainer.experiment.stored import stored_config
+from trainer.experiment.stored import shipped_targets, stored_config
 from trainer.loop.state import Snapshot
 from trainer.loop.state.parts import weights_of
 from trainer.placement import DeviceLike, DeviceMixin, concrete, device_guard, place
+from trainer.readers import TableReader
 from trainer.sparse import SparseDataset, SparseLoader
 from trainer.tasks import Task
 
@@ -56,6 +57,13 @@ class TrainedModel(DeviceMixin):
         return (
             np.concatenate(parts) if parts else labels_for(torch.empty(0), self.task, self.classes)
         )
+
+    @torch.no_grad()
+    def _load_kernels(self) -> None:
+        """Or the first request would wait for them to be read from the disk."""
+        nothing = SparseDataset(scipy.sparse.csr_array((1, self.reader.width)))
+        with device_guard(self.device):
+            self.model(*SparseLoader(nothing, 1, self.device, layout=self._data.layout))
 
     @torch.no_grad()
     def _scores(self, rows: Any) -> Iterator[Tensor]:
@@ -95,4 +103,9 @@ def load_model(
     config.data.reader.pop("collate_fn", None)
     reader = make_reader(config)
     trained = TrainedModel(*restore(config, content, reader), reader, config)
-    return place(trained, concrete(device)).eval()
+    trained = place(trained, concrete(device)).eval()
+    if isinstance(reader, TableReader):
+        reader.prepare_to_serve()
+        if config.model["_target_"] in shipped_targets():  # Running a user's might change it.
+            trained._load_kernels()
+    return trained

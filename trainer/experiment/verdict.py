@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from trainer.experiment.data import class_totals, weights_in
 from trainer.readers.torch_data import known_classes
 from trainer.sparse import SparseDataset
 from trainer.tasks import Classification, Multilabel, Regression, Task
@@ -24,17 +25,23 @@ def loss_to_beat(task: Task, train: Any, scored: Any) -> float | None:
     fitted, targets = _targets(train, kind), _targets(scored, kind)
     if fitted is None or targets is None:
         return None
+    own, weights = weights_in(train), weights_in(scored)
+    if weights is not None and not weights.any():
+        return None
     if isinstance(task, Regression):
-        errors = (targets - fitted.mean(axis=0, dtype=np.float64)) / task.target_scale
-        return _MARGIN * float(np.square(errors).sum() / len(targets))
+        mean = np.average(fitted.astype(np.float64), axis=0, weights=own)
+        errors = np.square((targets - mean) / task.target_scale).reshape(len(targets), -1)
+        return _MARGIN * float(np.average(errors.sum(1), weights=weights))
     if kind == "classes" and fitted.min() == fitted.max():  # A constant is then unbeatable.
         return None
     given: Any = task.class_weights
-    weights = 1 if given is None else given.cpu().numpy()
-    count = fitted.shape[1] if kind == "sets" else max(fitted.max(), targets.max()) + 1
+    count = fitted.shape[1] if kind == "sets" else int(max(fitted.max(), targets.max(), 1)) + 1
     if given is not None and len(given) != count:
         return None
-    return _MARGIN * (_of_label_sets if kind == "sets" else _of_classes)(fitted, targets, weights)
+    totals, rows = class_totals(targets, weights, count)
+    compute = _of_label_sets if kind == "sets" else _of_classes
+    class_weights = 1 if given is None else given.cpu().numpy()
+    return _MARGIN * compute(*class_totals(fitted, own, count), totals / rows, class_weights)
 
 
 def _targets(dataset: Any, kind: str | None) -> Any:
@@ -53,20 +60,20 @@ def _targets(dataset: Any, kind: str | None) -> Any:
     if kind == "values":
         return targets
     are_class_numbers = targets.ndim == 1 and (targets == targets.clip(0, _MOST_CLASSES) // 1).all()
-    return targets.astype(int) if are_class_numbers else None
+    if are_class_numbers:
+        return targets.astype(int)
+    return targets if targets.ndim == 1 and (targets == targets.clip(0, 1)).all() else None
 
 
-def _of_classes(fitted: np.ndarray, targets: np.ndarray, weights: Any) -> float:
-    count = max(int(fitted.max()) + 1, int(targets.max()) + 1, np.size(weights))
-    masses = weights * np.maximum(np.bincount(fitted, minlength=count), 0.5)
-    losses = -weights * np.log(np.maximum(masses / masses.sum(), 1e-12))
-    return float(losses[targets.astype(int)].mean())
+def _of_classes(totals: np.ndarray, rows: float, shares: np.ndarray, weights: Any) -> float:
+    """`totals` are by class, of the training `rows`; `shares` are of the scored ones."""
+    masses = weights * np.where(totals > 0, totals, 0.5)
+    return float(-(shares * weights * np.log(np.maximum(masses / masses.sum(), 1e-12))).sum())
 
 
-def _of_label_sets(fitted: Any, targets: Any, weights: Any) -> float:
-    yes = weights * np.maximum(fitted.sum(axis=0), 0.5)
-    no = np.maximum(fitted.shape[0] - fitted.sum(axis=0), 0.5)
-    shares = targets.sum(axis=0) / targets.shape[0]
+def _of_label_sets(totals: np.ndarray, rows: float, shares: np.ndarray, weights: Any) -> float:
+    yes = weights * np.where(totals > 0, totals, 0.5)
+    no = np.where(rows > totals, rows - totals, 0.5)
     chance = np.maximum(yes / (yes + no), 1e-12)
     return float(-(weights * shares * np.log(chance) + (1 - shares) * np.log1p(-chance)).sum())
 

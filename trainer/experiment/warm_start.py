@@ -78,6 +78,9 @@ def _meaning(state: Mapping[str, Any]) -> Any:
         return leaf.tolist() if hasattr(leaf, "tolist") else leaf
 
     numbers = [[n["column"], n["mean"], n["deviation"]] for n in state.get("numeric", ())]
+    numbers += [[each["column"], each["edges"]] for each in state.get("buckets", ())]
     terms = [[t["column"], t["vocabulary"], t["weighting"]] for t in state.get("terms", ())]
     shared = [state.get("classes"), state.get("weighting"), state.get("hash_features")]
-    return tree.map_leaves(plain, [*shared, state.get("index_base"), numbers, terms])
+    is_divided = state.get("hash_features") and state.get("by_field")
+    own = [state.get("index_base"), state.get("fields"), bool(is_divided)]
+    return tree.map_leaves(plain, [*shared, *own, numbers, terms])

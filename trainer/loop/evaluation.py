@@ -10,11 +10,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from trainer.batches import Shard
+from trainer.batches import WEIGHT, Shard
 from trainer.errors import ConfigError
 from trainer.loop import loaders
 from trainer.loop.feed import Feed
 from trainer.loop.tally import Tally
+from trainer.notices import Notices
 from trainer.parallel import lazy_modules
 from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness, to_device
@@ -36,7 +37,7 @@ def evaluate(feed: Feed, limit: int | None = None, tolerated: Errors = ()) -> Re
     """Over the feed's batches, or the first `limit`. A metric may end in a `tolerated` error."""
     strategy = feed.strategy
     task, tally = strategy.module.task, Tally(strategy, {})
-    metrics = _Metrics(task, strategy.device)
+    metrics = _Metrics(task, strategy.device, feed.splitter.notices)
     with _evaluating(strategy):
         for shards in itertools.islice(_batches(feed), limit):
             seen = None
@@ -57,9 +58,9 @@ def evaluate(feed: Feed, limit: int | None = None, tolerated: Errors = ()) -> Re
     return Results(results, {"loss": False} | computed.higher_is_better, computed.is_whole)
 
 
-def predict(feed: Feed) -> Iterator[tuple[Any, int | None]]:
+def predict(loader: Any, strategy: Strategy) -> Iterator[tuple[Any, int | None]]:
     """Each batch's predictions, on the CPU, and its rows if they are known."""
-    strategy = feed.strategy
+    feed = Feed(loaders.in_order_of_rows(loader), strategy)
     if loaders.is_shuffled(feed.loader):
         log.warning("The loader shuffles, so the predictions are not in the order of its dataset.")
     with _evaluating(strategy):
@@ -110,8 +111,8 @@ def _from_all_ranks(strategy: Strategy, own: Any, device: torch.device) -> list[
 class _Metrics:
     """A task's metrics over one pass. Its default ones depend on the first batch's scores."""
 
-    def __init__(self, task: Task, device: torch.device) -> None:
-        self.task, self.device = task, device
+    def __init__(self, task: Task, device: torch.device, notices: Notices) -> None:
+        self.task, self.device, self.notices = task, device, notices
         self.metrics: dict[str, Any] | None = None
 
     def update(self, predictions: Any, targets: Any, extras: Mapping[str, Any] | None) -> None:
@@ -120,8 +121,17 @@ class _Metrics:
             self.metrics = {**self.task.quick_default_metrics(scores), **self.task.metrics}
             for metric in self.metrics.values():
                 _prepare(metric, self.device)
+            if WEIGHT in (extras or {}):
+                self._warn_of_unweighted(self.metrics)
         for metric in self.metrics.values():
             metric.update(scores, _without_last_one(targets, scores), **_wanted(metric, extras))
+
+    def _warn_of_unweighted(self, metrics: Mapping[str, Any]) -> None:
+        for name, metric in metrics.items():
+            if not _wanted(metric, {WEIGHT: None}):
+                self.notices.warn(
+                    f"The metric {name} counts each row once, as its update takes no `weight`."
+                )
 
     def compute(self, tolerated: Errors) -> Results:
         if self.task.metrics and self.metrics is None:

@@ -86,8 +86,7 @@ class Feed:
         batches = list(itertools.islice(self._batches, count))
         self.seconds_waited += time.perf_counter() - began
         if self.is_ordered and batches:
-            size = self.loader.batch_size
-            self.rows_given += (len(batches) - 1) * size + (self.loader.position - 1) % size + 1
+            self.rows_given += self.loader.rows_in_latest(len(batches))
         self.taken += len(batches)
         if len(batches) < count:
             if not self.taken:

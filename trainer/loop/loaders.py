@@ -19,6 +19,7 @@ from torch.utils.data import (
 from trainer.batches import Batch, Collation
 from trainer.batches.streams import shares_rows_among_workers
 from trainer.errors import ConfigError, DataError
+from trainer.sparse import SparseLoader
 from trainer.sparse.collation import collate
 from trainer.sparse.order import OrderedLoader
 
@@ -82,6 +83,10 @@ def why_not_each_row_once(loader: Any) -> str | None:
 def is_shuffled(loader: Any) -> bool:
     sampler = getattr(loader, "sampler", None) if isinstance(loader, DataLoader) else None
     return isinstance(sampler, RandomSampler)
+
+
+def in_order_of_rows(loader: Any) -> Any:
+    return loader.ungrouped() if isinstance(loader, SparseLoader) else loader
 
 
 def rereadable(loader: Any) -> Any:

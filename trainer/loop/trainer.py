@@ -140,14 +140,14 @@ class Trainer:
     def predict(self, loader: Iterable[Any]) -> Any:
         """The task's scores for every row, in order, on the CPU."""
         with self._checked():
-            batches = list(evaluation.predict(Feed(loader, self.strategy)))
+            batches = list(evaluation.predict(loader, self.strategy))
         predictions, rows = zip(*batches, strict=True)
         return Joiner(CPU, rows=rows).join(predictions)
 
     def predict_batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """As `predict`, a batch at a time. Gradients are off until the iterator is finished."""
         with self._checked():
-            for predictions, _ in evaluation.predict(Feed(loader, self.strategy)):
+            for predictions, _ in evaluation.predict(loader, self.strategy):
                 yield predictions
 
     def _prepare(self, train: Iterable[Any], val: Loaders | None, resume: str | None) -> Run:

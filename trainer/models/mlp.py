@@ -33,11 +33,7 @@ class MLP(DeviceMixin):
         dropout: float = 0.0,
     ) -> None:
         super().__init__()
-        is_list = isinstance(hidden, Sequence) and len(hidden) > 0
-        if not is_list or not all(type(width) is int and width > 0 for width in hidden):
-            raise ConfigError(f"model.hidden is {hidden!r}; give a list of widths, as in [256,64]")
-        if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
-            raise ConfigError(f"model.dropout is {dropout!r}; it must lie in [0, 1)")
+        check_layers(hidden, dropout)
         self.dropout = dropout
         self.first = SparseLinear(in_features, hidden[0])
         widths = itertools.pairwise([*hidden, out_features])
@@ -48,3 +44,22 @@ class MLP(DeviceMixin):
         for layer in self.rest:
             x = layer(nn.functional.dropout(x.relu(), self.dropout, self.training))
         return x
+
+
+def check_layers(hidden: Sequence[int], dropout: float) -> None:
+    is_list = isinstance(hidden, Sequence) and len(hidden) > 0
+    if not is_list or not all(type(width) is int and width > 0 for width in hidden):
+        raise ConfigError(f"model.hidden is {hidden!r}; give a list of widths, as in [256,64]")
+    if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
+        raise ConfigError(f"model.dropout is {dropout!r}; it must lie in [0, 1)")
+
+
+def dense_layers(in_features: int, hidden: Sequence[int], dropout: float) -> nn.Sequential:
+    """Layer norm keeps them alive at the rates that suit a table, and leaves rows independent."""
+    check_layers(hidden, dropout)
+    layers = nn.Sequential()
+    for inputs, outputs in itertools.pairwise([in_features, *hidden]):
+        layers.extend(
+            [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU(), nn.Dropout(dropout)]
+        )
+    return layers

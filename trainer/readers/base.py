@@ -9,19 +9,20 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from trainer.batches import GROUP, WEIGHT
 from trainer.errors import CheckpointError, ConfigError, DataError, suggest
 from trainer.readers import options
 from trainer.readers.classes import fit_classes, stated_classes
 from trainer.readers.columns import drop_columns, hash_columns, report_dropped
 from trainer.readers.files import Source, find_files
 from trainer.readers.holdout import Rows, Split, split_rows
-from trainer.readers.labels import TASKS, Labels, as_numbers, class_numbers, encode_labels
+from trainer.readers.labels import TASKS, Labels, are_soft, as_numbers, class_numbers, encode_labels
 from trainer.readers.weighting import Weighting, warn_if_unscaled
 from trainer.sparse import SparseDataset, SparseRows
 from trainer.sparse.dataset import MAX_WIDTH
 
 log = logging.getLogger("trainer")
-STATE_VERSION = 2
+STATE_VERSION = 3
 NEWEST_RULES = 2
 _BINARY_CODINGS = ([0, 1], [-1, 1], [1, 2])
 Parts = tuple[SparseDataset, SparseDataset | None]  # For training, and for validation.
@@ -36,16 +37,17 @@ class SplitOnce:
 
     def __call__(self, rows: int, labels: Labels | None = None) -> Rows:
         if self._rows is None:
-            classes = labels.one_for_each_row() if labels and self._kind == "classes" else None
-            self._rows = split_rows(self._split, rows, classes)
+            has_classes = labels and self._kind == "classes" and not are_soft(labels)
+            classes = labels.one_for_each_row() if labels and has_classes else None
+            self._rows = split_rows(self._split, rows, classes, labels.groups if labels else None)
         return self._rows
 
 
 class Reader(abc.ABC):
     """Learns from a training file how to read every later file of its format.
 
-    `labels` is "classes", "values" or "sets". `width` and `classes` are known after `fit` or
-    `load_state_dict`.
+    `labels` is "classes", "values", "sets" or "grades". `width` and `classes` are known after
+    `fit` or `load_state_dict`.
     """
 
     format: ClassVar[str]
@@ -68,6 +70,7 @@ class Reader(abc.ABC):
         self.classes: list[Any] | None = None
         self.weighting = Weighting(weighting)
         self.rules = options.whole_number("rules", rules, 1, NEWEST_RULES) or 1
+        self.moved: np.ndarray | None = None  # After growing: where each earlier feature now is.
         self._stated_classes = stated_classes(classes, labels)
 
     def fit(self, source: Source, split: Split) -> Parts:
@@ -82,22 +85,58 @@ class Reader(abc.ABC):
         self.width = rows.width
         return parts
 
-    def fit_like(self, state: Mapping[str, Any], source: Source, split: Split) -> Parts:
-        """As `fit`, but with the encoding and classes of a model that is to be trained further."""
+    def fit_like(
+        self, state: Mapping[str, Any], source: Source, split: Split, grow: bool = False
+    ) -> Parts:
+        """As `fit`, but with the encoding and classes of a model that is to be trained further.
+
+        With `grow`, the training rows' new features are added to it.
+        """
         self.load_state_dict({**state, "labels": self.labels})
-        rows, labels = self._read_further(find_files(source))
+        files, once = find_files(source), SplitOnce(split, self.labels)
+        if grow and self.hash_features:
+            log.info("data.grow has nothing to add, since every hashed feature has a row already.")
+        if grow and not self.hash_features:
+            rows, labels = self._read_growing(files, once)
+        else:
+            rows, labels = self._read_further(files)
         if state["labels"] != self.labels or self._has_other_classes(labels):
             self.classes = self._stated_classes or fit_classes(labels, self.labels)
             log.warning(
                 f"{labels.name} has other labels than the checkpoint was trained on, so the "
                 "model's outputs have to learn a new meaning"
             )
-        return self._parts(rows, labels, SplitOnce(split, self.labels))
+        return self._parts(rows, labels, once)
+
+    def _read_growing(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
+        rows, labels, self.moved = self._grow(files, split)
+        earlier, self.weighting = self.weighting, Weighting(self.weighting.steps)
+        self.weighting.fit(rows, split(len(rows), labels)[0])
+        self.weighting.keep(earlier, self.moved)
+        log.info(f"{labels.name} adds {rows.width - self.width:,} features to {self.width:,}.")
+        self.width = rows.width
+        return rows, labels
+
+    def _grow(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels, np.ndarray]:
+        """As `_read_further` at the new width, and where each earlier feature now is."""
+        raise ConfigError(f"data.grow is for data=table and data=libsvm, not data={self.format}")
+
+    def fields(self) -> list[int]:
+        """How many features each field has. A field's features lie together."""
+        raise ConfigError(
+            "the model asks for fields, but only a table's columns and libffm's field:index:value "
+            "have them. If each field's features lie together, give their numbers, as in "
+            "'model.fields=[943,1682]'"
+        )
+
+    def name_of(self, feature: int) -> str:
+        """As the user's file has it."""
+        return f"{'hashed ' * bool(self.hash_features)}column {feature}"
 
     def _has_other_classes(self, labels: Labels) -> bool:
         if self._stated_classes is not None:
             return set(self._stated_classes) != set(self.classes or ())
-        if self.classes is None:
+        if self.classes is None or (self.classes == [0, 1] and are_soft(labels)):
             return False
         is_new = class_numbers(labels, self.classes) < 0
         found = np.unique(as_numbers(labels)).tolist() if is_new.any() else None
@@ -192,7 +231,9 @@ class Reader(abc.ABC):
         if labels is None:
             return SparseDataset(self.weighting.apply(rows), None, self.classes)
         targets, unseen = encode_labels(labels, self.labels, self.classes)
-        extras = None if unseen is None else {"unseen_labels": unseen}
+        groups = labels.groups if self.labels == "grades" else None
+        named = {"unseen_labels": unseen, WEIGHT: labels.weights, GROUP: groups}
+        extras = {name: column for name, column in named.items() if column is not None}
         return SparseDataset(self.weighting.apply(rows), targets, self.classes, extras)
 
     def _parts(self, rows: SparseRows, labels: Labels, split: SplitOnce) -> Parts:

@@ -13,16 +13,18 @@ import os
 import shutil
 import sys
 import tempfile
+import weakref
 import zlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import filelock
 import numpy as np
 
 from trainer.errors import ConfigError, DataError
 from trainer.readers.files import describe
+from trainer.sparse import SparseRows
 
 log = logging.getLogger("trainer")
 
@@ -104,16 +106,45 @@ def cached(
             raise
 
 
-def scratch_values(chunks: Iterator[np.ndarray], count: int) -> np.ndarray:
-    """The float32 chunks joined: if large, in a mapped file that vanishes with the array."""
-    if 4 * count <= IN_MEMORY_BYTES:
-        return np.concatenate([np.empty(0, np.float32), *chunks])
-    with _writing():
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryFile(dir=cache_folder()) as file:
-            file.writelines(chunk.data for chunk in chunks)
-            file.flush()
-            return np.asarray(np.memmap(file, np.float32, "r+"))
+class Scratch:
+    """An array that is built a piece at a time: if large, in a mapped file that goes with it."""
+
+    def __init__(self, dtype: type) -> None:
+        self._pieces: list[np.ndarray] = [np.empty(0, dtype)]
+        self._dtype, self._bytes = dtype, 0
+        self._file: IO[bytes] | None = None
+
+    def append(self, piece: np.ndarray) -> None:
+        self._pieces.append(np.ascontiguousarray(piece, self._dtype))
+        self._bytes += self._pieces[-1].nbytes
+        if self._bytes <= IN_MEMORY_BYTES:
+            return
+        with _writing():
+            if self._file is None:
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                self._file = tempfile.TemporaryFile(dir=cache_folder())  # noqa: SIM115
+                weakref.finalize(self, self._file.close)
+            self._file.writelines(each.data for each in self._pieces)
+            self._file.flush()
+        self._pieces.clear()
+
+    def finish(self) -> np.ndarray:
+        if self._file is None:
+            return np.concatenate(self._pieces)
+        return np.asarray(np.memmap(self._file, self._dtype, "r+"))
+
+
+def scratch_rows(blocks: Iterable[SparseRows], width: int) -> SparseRows:
+    """The blocks' rows in order. Only one block is in memory at a time."""
+    offsets, columns, values = Scratch(np.int64), Scratch(np.int32), Scratch(np.float32)
+    offsets.append(np.zeros(1))
+    entries = 0
+    for block in blocks:
+        offsets.append(block.offsets[1:] + entries)
+        columns.append(block.columns)
+        values.append(block.values)
+        entries += len(block.values)
+    return SparseRows(offsets.finish(), columns.finish(), values.finish(), width)
 
 
 @contextlib.contextmanager

@@ -1,6 +1,5 @@
 """A run's classes: as the user states them, or as the training labels show them."""
 
-import collections
 import logging
 import re
 import unicodedata
@@ -14,8 +13,11 @@ from trainer.readers.labels import (
     CODE,
     MISSING,
     NUMBER,
+    REAL_KINDS,
+    TASKS,
     TRUTHS,
     Labels,
+    are_soft,
     as_numbers,
     check_counts,
     choose_task,
@@ -32,8 +34,8 @@ def stated_classes(classes: Any, kind: str) -> list[Any] | None:
     """`data.classes`, in its order: ints if all are whole numbers, else strings."""
     if classes is None:
         return None
-    if kind == "values":
-        raise ConfigError(f"data.classes is {classes!r}, but task=regression has none; drop one")
+    if kind in REAL_KINDS:
+        raise ConfigError(f"data.classes is {classes!r}, but task={TASKS[kind]} has none; drop one")
     is_list = isinstance(classes, Sequence | np.ndarray) and not isinstance(classes, str)
     names = [unicodedata.normalize("NFC", str(each).strip()) for each in classes] if is_list else []
     if len(set(names)) != len(names) or len(names) < (2 if kind == "classes" else 1):
@@ -45,13 +47,19 @@ def stated_classes(classes: Any, kind: str) -> list[Any] | None:
 
 
 def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
-    """The distinct labels in order: ints if all are numbers, else strings. None for "values"."""
+    """The distinct labels in order: ints if all are numbers, else strings. None for real values."""
     check_counts(labels, kind)
-    if kind == "values":
+    if kind in REAL_KINDS:
         return None
+    if kind == "classes" and are_soft(labels):
+        log.warning(
+            f"{labels.name}: the labels lie between 0 and 1, and are taken for probabilities of "
+            "class 1. If they are, 'data.classes=[0,1]' says so; if not, " + choose_task("values")
+        )
+        return [0, 1]
     if kind == "sets" and labels.declared is not None:
         return list(labels.declared)
-    texts = sorted(set(labels.values)) if labels.values.dtype == object else []
+    texts = labels.texts or []
     if {text.casefold() for text in texts} == TRUTHS.keys():  # Each writer has its own spelling.
         texts = sorted({text.casefold(): text for text in texts}.values(), key=str.casefold)
     if any(CODE.fullmatch(text) or not NUMBER.fullmatch(text) for text in texts):
@@ -85,13 +93,15 @@ def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
 
 def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
     """Catch text labels that would train without complaint, but not as the user means."""
+    names, places = labels.as_texts()
+    counts = dict(zip(names, np.bincount(places).tolist(), strict=True))
 
     def first(text: str) -> np.integer:
-        return (labels.values == text).argmax()
+        return (places == names.index(text)).argmax()
 
     known, words = set(texts), [text for text in texts if not NUMBER.fullmatch(text)]
     if len(words) == 1 < len(texts) - 1 and (
-        words[0].casefold() in MISSING or np.count_nonzero(labels.values == words[0]) == 1
+        words[0].casefold() in MISSING or counts[words[0]] == 1
     ):
         raise labels.fault(
             first(words[0]),
@@ -110,11 +120,11 @@ def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
                 first(word), f"looks like several labels in one; {repair}. {_AS_CLASSES}"
             )
     for word in (word for word in words if word.casefold() in MISSING | {"<na>"}):
-        count = np.count_nonzero(labels.values == word)
+        count = counts[word]
         problem = f"looks like a missing value, but is a class of {count:,} row(s). Drop those. "
         log.warning(labels.fault(first(word), problem + _AS_CLASSES))
-    rare = [text for text, count in collections.Counter(labels.values).items() if count == 1]
-    if kind == "classes" and rare == [labels.values[0]]:
+    rare = [text for text, count in counts.items() if count == 1]
+    if kind == "classes" and rare == [names[places[0]]]:
         log.warning(labels.fault(0, "is in no other row; if the row is a title, remove it"))
     spellings: dict[str, str] = {}
     for word in words:

@@ -1,7 +1,7 @@
 """Joining rows, and fitting them to a model's width by dropping or hashing columns."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import scipy.sparse
@@ -17,7 +17,17 @@ def row_of(offsets: np.ndarray, entry: int | np.integer) -> int:
 
 
 def join_offsets(parts: Sequence[np.ndarray]) -> np.ndarray:
-    return np.concatenate([[0], *map(np.diff, parts)]).cumsum()
+    lengths = np.concatenate([[0], *(part[1:] - part[:-1] for part in parts)])
+    return lengths.cumsum(out=lengths)
+
+
+def take_rows(
+    offsets: np.ndarray, values: np.ndarray, rows: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Of rows of any length, where row i is `values[offsets[i]:offsets[i + 1]]`."""
+    lengths = np.diff(offsets)[rows]
+    taken = np.concatenate([[0], lengths.cumsum()])
+    return taken, values[np.arange(taken[-1]) + (offsets[rows] - taken[:-1]).repeat(lengths)]
 
 
 def stack(parts: Sequence[SparseRows]) -> SparseRows:
@@ -42,6 +52,41 @@ def drop_columns(
     return SparseRows(offsets, columns.astype(np.int32, copy=False), values, width)
 
 
+def drop_negative_columns(
+    offsets: np.ndarray, columns: np.ndarray, values: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    is_kept = columns >= 0
+    offsets = offsets - np.searchsorted(np.flatnonzero(~is_kept), offsets)
+    return offsets, columns[is_kept], values[is_kept]
+
+
+def sum_repeats(
+    offsets: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int
+) -> SparseRows:
+    """Rows from entries in any order. Those in one column are summed in the order given."""
+    rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
+    order = np.argsort(rows * width + columns, kind="stable")
+    arrays = values[order], columns[order], offsets.copy()
+    matrix = scipy.sparse.csr_array(arrays, shape=(len(offsets) - 1, width))
+    matrix.sum_duplicates()
+    return SparseRows(
+        matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, width
+    )
+
+
+def row_spans(offsets: np.ndarray, entries: int) -> Iterator[tuple[int, int]]:
+    """The first row, and the one past the last, of blocks with about that many entries."""
+    first, rows = 0, len(offsets) - 1
+    while first < rows:
+        last = min(int(np.searchsorted(offsets, offsets[first] + entries)), rows)
+        yield first, last
+        first = last
+
+
+def even_shares(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
 def report_dropped(name: str, count: int, width: int) -> None:
     if count:
         log.warning(
@@ -50,18 +95,20 @@ def report_dropped(name: str, count: int, width: int) -> None:
         )
 
 
-def hash_columns(
-    offsets: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int
-) -> SparseRows:
-    """Send each column to one of `width`, summing the values that meet.
-
-    The hash is SplitMix64's output function. Saved models depend on it, so it must never change.
-    """
-    mixed = columns.astype(np.uint64)
+def hash_indices(indices: np.ndarray, widths: int | np.ndarray) -> np.ndarray:
+    """By SplitMix64's output function. Saved models depend on it, so it must never change."""
+    mixed = indices.astype(np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         mixed ^= mixed >> np.uint64(shift)
         mixed *= np.uint64(factor)
-    hashed = (mixed % np.uint64(width)).astype(np.int32)
+    return (mixed % np.asarray(widths, np.uint64)).astype(np.int32)
+
+
+def hash_columns(
+    offsets: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int
+) -> SparseRows:
+    """Send each column to one of `width`, summing the values that meet."""
+    hashed = hash_indices(columns, width)
     arrays = values.copy(), hashed, offsets.copy()
     matrix = scipy.sparse.csr_array(arrays, shape=(len(offsets) - 1, width))
     matrix.sum_duplicates()

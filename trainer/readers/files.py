@@ -99,11 +99,19 @@ def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str = "utf-8", repair: str = "") -> Iterator[IO[str]]:
+    with open_text_with_position(path, encoding, repair) as (text, _):
+        yield text
+
+
+@contextlib.contextmanager
+def open_text_with_position(
+    path: Path, encoding: str, repair: str
+) -> Iterator[tuple[IO[str], Callable[[], int]]]:
     """The file's text, with no byte-order mark and with every line end as a line feed."""
     codec = "utf-8-sig" if encoding == "utf-8" else encoding
     try:
-        with open_bytes(path) as (content, _), io.TextIOWrapper(content, codec) as text:
-            yield text
+        with open_bytes(path) as (content, position), io.TextIOWrapper(content, codec) as text:
+            yield text, position
     except UnicodeError as error:
         raise DataError(
             f"{path} is not {encoding} text ({error}); save it as {encoding}{repair}"

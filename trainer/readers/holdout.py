@@ -37,17 +37,29 @@ class Holdout:
         return np.flatnonzero(~is_held), np.flatnonzero(is_held)
 
 
-def split_rows(split: Split, rows: int, classes: Any) -> Rows:
-    return split(rows, classes) if isinstance(split, Holdout) else split(rows)
+def split_rows(split: Split, rows: int, classes: Any, groups: np.ndarray | None = None) -> Rows:
+    """With `groups`, which count from 0, it is they that are split, so that none is divided."""
+    if groups is None:
+        return split(rows, classes) if isinstance(split, Holdout) else split(rows)
+    count = int(groups.max()) + 1
+    if count == 1 and isinstance(split, Holdout) and split.fraction:
+        raise DataError(
+            "all rows of data.train are of one group, so none can be held out; check data.group or "
+            "qid, or set data.val_fraction=0"
+        )
+    training, validation = (np.flatnonzero(np.isin(groups, part)) for part in split(count))
+    return training, validation
 
 
 def _stratified(classes: np.ndarray, held: int, random: np.random.Generator) -> np.ndarray:
-    _, numbers, sizes = np.unique(classes, return_inverse=True, return_counts=True)
-    order = random.permutation(len(numbers))
-    order = order[np.argsort(numbers[order], kind="stable")]
-    place_in_class = np.arange(len(order)) - np.repeat(np.cumsum(sizes) - sizes, sizes)
+    _, sizes = np.unique(classes, return_counts=True)
+    order = random.permutation(len(classes))
+    order = order[np.argsort(classes[order], kind="stable")]
+    quotas = _quotas(sizes, held, random)
+    # In that order, each class has its held rows first, and then the rest.
+    runs = np.stack([quotas, sizes - quotas], axis=1).ravel()
     is_held = np.zeros(len(order), bool)
-    is_held[order] = place_in_class < np.repeat(_quotas(sizes, held, random), sizes)
+    is_held[order] = np.repeat(np.tile([True, False], len(sizes)), runs)
     return is_held
 
 

@@ -27,6 +27,15 @@ def split_labels(cell: str, separator: str | None, rules: int) -> list[str]:
     return [unicodedata.normalize("NFC", part) for part in parts if part]
 
 
+def split_items(cell: str, separators: str) -> list[str]:
+    """Those of a written list, or else what lies between any of the separators."""
+    items = _literal_items(cell)
+    if items is None:
+        is_wrapped = cell.startswith("[") and cell.endswith("]")
+        items = re.split(f"[{re.escape(separators)}]", cell[1:-1] if is_wrapped else cell)
+    return [item.strip() for item in items]
+
+
 def _literal_items(cell: str) -> list[str] | None:
     """None unless it is a list, tuple or set of quoted texts or of numbers."""
     if cell == "character(0)":

@@ -1,7 +1,6 @@
 """From a file's own labels to class numbers, real values or label sets."""
 
 import dataclasses
-import functools
 import logging
 import re
 from collections.abc import Callable, Sequence
@@ -18,7 +17,13 @@ from trainer.sparse import SparseRows
 
 log = logging.getLogger("trainer")
 
-TASKS = {"classes": "classification", "values": "regression", "sets": "multilabel"}
+TASKS = {
+    "classes": "classification",
+    "values": "regression",
+    "sets": "multilabel",
+    "grades": "ranking",
+}
+REAL_KINDS = ("values", "grades")  # These have no classes.
 MAX_DECLARED_LABELS = 1 << 25
 NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?")
 MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
@@ -28,13 +33,16 @@ TRUTHS = {"true": "1", "false": "0"}
 
 @dataclasses.dataclass
 class Labels:
-    """Row i has `values[offsets[i]:offsets[i + 1]]`: float64 numbers, or strings as objects."""
+    """Row i has `values[offsets[i]:offsets[i + 1]]`: float64 numbers, or places in `texts`."""
 
     offsets: np.ndarray
     values: np.ndarray
     name: str
     locate: Callable[[int], str]  # The file and line of a row.
     declared: range | None = None  # All labels, where the file says which there are.
+    texts: list[str] | None = None  # Sorted and distinct.
+    weights: np.ndarray | None = None  # Of each row.
+    groups: np.ndarray | None = None  # Each row's query, by a number.
 
     @classmethod
     def from_cells(
@@ -46,46 +54,65 @@ class Labels:
         rules: int = 1,
     ) -> Self:
         """One string for each row, holding a label or, with a separator, a set of them."""
-        split = functools.cache(lambda cell: split_labels(cell, separator, rules))
-        rows = [split(cell) for cell in cells]
-        if (
-            rules == 1
-            and separator
-            and rows[:100] != [split_labels(c, separator, 2) for c in cells[:100]]
-        ):
-            log.warning(
-                f"{name}: its lists of labels are misread. For a new model, set data.rules=2"
-            )
-        values = np.array([label for row in rows for label in row], object)
-        return cls(np.cumsum([0, *map(len, rows)]), values, name, locate)
+        split = {cell: split_labels(cell, separator, rules) for cell in dict.fromkeys(cells)}
+        texts = sorted({label for labels in split.values() for label in labels})
+        places = {text: place for place, text in enumerate(texts)}
+        rows = [split[cell] for cell in cells]
+        values = np.array([places[label] for row in rows for label in row], np.int32)
+        return cls(np.cumsum([0, *map(len, rows)]), values, name, locate, texts=texts)
 
     @classmethod
     def join(cls, parts: Sequence[Self]) -> Self:
         first_rows = np.cumsum([0, *(len(part.offsets) - 1 for part in parts)])
+        locators = [part.locate for part in parts]
 
         def locate(row: int) -> str:
             part = row_of(first_rows, row)
-            return parts[part].locate(row - first_rows[part])
+            return locators[part](row - first_rows[part])
 
-        values = [part.values for part in parts]
-        if any(part.dtype == object for part in values):
-            values = [np.array(list(map(_text, part)), object) for part in values]
+        values, texts = [part.values for part in parts], None
+        if any(part.texts is not None for part in parts):
+            coded = [part.as_texts() for part in parts]
+            texts = sorted({text for own, _ in coded for text in own})
+            places = {text: place for place, text in enumerate(texts)}
+            values = [np.array([places[t] for t in own], np.int32)[codes] for own, codes in coded]
         declared = [part.declared for part in parts if part.declared is not None]
         offsets = join_offsets([part.offsets for part in parts])
         widest = max(declared, key=len) if declared else None
-        return cls(offsets, np.concatenate(values), parts[0].name, locate, widest)
+        return cls(offsets, np.concatenate(values), parts[0].name, locate, widest, texts)
+
+    def as_texts(self) -> tuple[list[str], np.ndarray]:
+        """The distinct labels, and each entry's place among them."""
+        if self.texts is not None:
+            return self.texts, self.values
+        distinct, places = np.unique(self.values, return_inverse=True)
+        return list(map(_text, distinct)), places
 
     def one_for_each_row(self) -> np.ndarray | None:
         return self.values if (np.diff(self.offsets) == 1).all() else None
 
     def fault(self, entry: int | np.integer, problem: str) -> DataError:
         where = self.locate(row_of(self.offsets, entry))
-        return DataError(f"{where}: the label {show(self.values[entry])} {problem}")
+        label = self.values[entry] if self.texts is None else self.texts[self.values[entry]]
+        return DataError(f"{where}: the label {show(label)} {problem}")
+
+
+def warn_of_misread_sets(cells: Sequence[str], separator: str | None, name: str) -> None:
+    """For `data.rules=1`."""
+    if any(split_labels(c, separator, 1) != split_labels(c, separator, 2) for c in cells[:100]):
+        log.warning(f"{name}: its lists of labels are misread. For a new model, set data.rules=2")
+
+
+def are_soft(labels: Labels) -> bool:
+    """Whether they are probabilities: all from 0 to 1, and not only those two."""
+    numbers = labels.values if labels.texts is None else _numbers_in(labels.texts)
+    are_within = len(numbers) > 0 and numbers.min() >= 0 and numbers.max() <= 1
+    return bool(are_within and ((numbers > 0) & (numbers < 1)).any())
 
 
 def class_numbers(labels: Labels, classes: list[Any]) -> np.ndarray:
     """Each label's place among the classes, or -1."""
-    if labels.values.dtype != object and not isinstance(classes[0], str):
+    if labels.texts is None and not isinstance(classes[0], str):
         known = np.array(classes, np.float64)
         order = np.argsort(known)
         numbers = order[np.searchsorted(known[order][:-1], labels.values)]
@@ -96,14 +123,13 @@ def class_numbers(labels: Labels, classes: list[Any]) -> np.ndarray:
         similar[_plain(name)] = -1 if _plain(name) in similar else number
     are_numbers = not isinstance(classes[0], str)
 
-    @functools.cache
-    def number_of(label: Any) -> int:
-        text = _text(label)
+    def number_of(text: str) -> int:
         if are_numbers and NUMBER.fullmatch(text):
             text = _text(float(text) + 0)
         return exact.get(text, similar.get(_plain(text), -1))
 
-    return np.fromiter(map(number_of, labels.values), np.int64, len(labels.values))
+    texts, places = labels.as_texts()
+    return np.fromiter(map(number_of, texts), np.int64, len(texts))[places]
 
 
 def _plain(label: str) -> str:
@@ -120,7 +146,9 @@ class Targets(NamedTuple):
 
 def encode_labels(labels: Labels, kind: str, classes: list[Any] | None) -> Targets:
     check_counts(labels, kind)
-    if classes is None:
+    if kind == "grades":
+        return Targets(_grades(labels))
+    if classes is None or (kind == "classes" and classes == [0, 1] and are_soft(labels)):
         return Targets(_real_values(labels))
     numbers = class_numbers(labels, classes)
     unseen = numbers < 0
@@ -160,11 +188,23 @@ def _real_values(labels: Labels) -> np.ndarray:
     return values
 
 
+def _grades(labels: Labels) -> np.ndarray:
+    grades = as_numbers(labels)
+    if not (is_grade := (grades >= 0) & (grades <= np.finfo(np.float32).max)).all():
+        raise labels.fault(
+            is_grade.argmin(),
+            "is no grade of relevance; give 0 to a row that is not relevant, more to better ones",
+        )
+    return grades.astype(np.float32)
+
+
 def as_numbers(labels: Labels) -> np.ndarray:
     """The labels as float64, with NaN for any that is not a number."""
-    if labels.values.dtype != object:
-        return labels.values
-    return np.array([float(v) if NUMBER.fullmatch(v) else np.nan for v in labels.values])
+    return labels.values if labels.texts is None else _numbers_in(labels.texts)[labels.values]
+
+
+def _numbers_in(texts: list[str]) -> np.ndarray:
+    return np.array([float(text) if NUMBER.fullmatch(text) else np.nan for text in texts])
 
 
 def check_counts(labels: Labels, kind: str) -> None:

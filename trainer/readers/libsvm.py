@@ -1,6 +1,7 @@
-"""LIBSVM and svmlight files."""
+"""LIBSVM, svmlight and libffm files."""
 
 import bisect
+import dataclasses
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -13,17 +14,19 @@ from trainer.readers import options
 from trainer.readers.base import Reader, SplitOnce
 from trainer.readers.cache import Entry
 from trainer.readers.columns import report_dropped
+from trainer.readers.fields import FieldColumns
 from trainer.readers.files import Source, describe
 from trainer.readers.labels import Labels
 from trainer.readers.parsing import Rules, parse
 from trainer.sparse import SparseDataset, SparseRows
 from trainer.sparse.dataset import MAX_WIDTH
+from trainer.sparse.groups import numbered_by_first_row
 
 log = logging.getLogger("trainer")
 
 
 class LibsvmReader(Reader):
-    """Rows such as `1 3:0.5 10:2`, parsed once into a mapped cache."""
+    """Rows such as `1 3:0.5 10:2` or `1 0:3:0.5 1:10:2`, parsed once into a mapped cache."""
 
     format = "libsvm"
     fitted_options = (*Reader.fitted_options, "index_base", "features")
@@ -41,30 +44,79 @@ class LibsvmReader(Reader):
         super().__init__(labels, weighting, hash_features, classes)
         self.index_base = self._given_base = options.whole_number("index_base", index_base, 0, 1)
         self.features = options.whole_number("features", features, 1, MAX_WIDTH)
+        self._field_columns: FieldColumns | None = None
         if features and hash_features:
             raise ConfigError(
                 f"data.features={features} and data.hash_features={hash_features} both set the "
                 "width; give one of them"
             )
 
+    def fields(self) -> list[int]:
+        return super().fields() if self._field_columns is None else self._field_columns.sizes()
+
+    def name_of(self, feature: int) -> str:
+        if self._field_columns is not None:
+            return self._field_columns.name_of(feature)
+        if self.hash_features:
+            return super().name_of(feature)
+        return f"index {feature + (self.index_base or 0)}"
+
     def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
-        width, hashed = self.hash_features or self.features, bool(self.hash_features)
-        entry = parse(files, Rules(self._given_base, width, hashed, drop=False, labelled=True))
-        rows = _rows(files, entry, need_features=True)
+        width, self._field_columns = self.hash_features or self.features, None
+        rules = dataclasses.replace(self._rules(labelled=True), base=self._given_base, width=width)
+        entry = _parse(
+            files, dataclasses.replace(rules, drop=False, has_fields=None), needs_features=True
+        )
         self.index_base = entry.facts["base"]
-        if self._given_base is None:
+        if entry.facts["has_fields"]:
+            if self.features:
+                raise ConfigError(
+                    f"data.features={self.features} does not go with {describe(files)}, in which "
+                    "each field has its own features; leave it out, or set data.hash_features"
+                )
+            self._field_columns = FieldColumns.fit(entry.arrays["keys"], self.hash_features)
+        elif self._given_base is None:
             log.info(f"{describe(files)}: indices are taken to count from {self.index_base}")
-        if entry.facts["has_qid"]:
-            log.warning(f"{describe(files)}: qid is ignored, so rows are not grouped by query")
-        return rows, self._labels(files, entry)
+        if entry.facts["has_qid"] and self.labels != "grades":
+            log.warning(f"{describe(files)}: qid is ignored; task=ranking groups the rows by it")
+        return self._rows(files, entry), self._labels(files, entry)
 
     def _read(self, files: list[Path], labelled: bool) -> tuple[SparseRows, Labels | None]:
-        hashed = bool(self.hash_features)
-        entry = parse(files, Rules(self.index_base, self.width, hashed, True, labelled))
         # With labels ignored, any file with one word on each line would pass for empty rows.
-        rows = _rows(files, entry, need_features=not labelled)
-        report_dropped(describe(files), entry.facts["dropped"], self.width)
-        return rows, self._labels(files, entry) if labelled else None
+        entry = _parse(files, self._rules(labelled), needs_features=not labelled)
+        return self._rows(files, entry), self._labels(files, entry) if labelled else None
+
+    def _grow(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels, np.ndarray]:
+        rules = dataclasses.replace(self._rules(labelled=True), width=None, drop=False)
+        entry, moved = _parse(files, rules, needs_features=True), np.arange(self.width)
+        if self._field_columns is not None:
+            moved = self._field_columns.grow(entry.arrays["keys"])
+        rows = self._rows(files, entry)
+        rows.width = max(rows.width, self.width)
+        return rows, self._labels(files, entry), moved
+
+    def _rules(self, labelled: bool) -> Rules:
+        """For a later file."""
+        has_fields = self._field_columns is not None
+        return Rules(
+            self.index_base,
+            None if has_fields else self.width,
+            hashed=bool(self.hash_features),
+            drop=True,
+            labelled=labelled,
+            has_fields=has_fields,
+            needs_queries=labelled and self.labels == "grades",
+        )
+
+    def _rows(self, files: list[Path], entry: Entry) -> SparseRows:
+        offsets, values = entry.arrays["offsets"], entry.arrays["values"]
+        if self._field_columns is None:
+            report_dropped(describe(files), entry.facts["dropped"], self.width)
+            return SparseRows(offsets, entry.arrays["columns"], values, entry.facts["width"])
+        rows, dropped = self._field_columns.encode(offsets, entry.arrays["keys"], values)
+        if dropped:
+            log.warning(f"{describe(files)}: dropped {dropped:,} value(s) of unknown features")
+        return rows
 
     def _labels(self, files: list[Path], entry: Entry) -> Labels:
         labels = _labels(files, entry)
@@ -74,25 +126,33 @@ class LibsvmReader(Reader):
                 "with label:weight, as in LIBSVM with instance weights, remove the weights. To "
                 "predict for unlabelled rows, use mode=predict"
             )
+        if self.labels == "grades":
+            labels.groups = numbered_by_first_row(entry.arrays["queries"])
         return labels
 
     def _state(self) -> dict[str, Any]:
-        return {"index_base": self.index_base}
+        fields = self._field_columns and self._field_columns.state()
+        return {"index_base": self.index_base, "fields": fields}
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         self.index_base = (0, 1).index(state["index_base"])
+        self._field_columns = None
+        if state.get("fields") is not None:
+            self._field_columns = FieldColumns.from_state(state["fields"], self.hash_features)
+            if sum(self.fields()) != self.width:
+                raise ValueError(f"the fields give {sum(self.fields())} columns, not {self.width}")
 
 
-def _rows(files: list[Path], entry: Entry, need_features: bool) -> SparseRows:
-    arrays = entry.arrays
-    if not len(arrays["lines"]):
+def _parse(files: list[Path], rules: Rules, needs_features: bool) -> Entry:
+    entry = parse(files, rules)
+    if not len(entry.arrays["lines"]):
         raise DataError(f"{describe(files)} has no rows; check that it is the right file")
-    if need_features and not len(arrays["values"]) + entry.facts["dropped"]:
+    if needs_features and not len(entry.arrays["values"]) + entry.facts["dropped"]:
         raise DataError(
             f"{describe(files)} has no index:value pairs. A LIBSVM row looks like '1 3:0.5 10:2'; "
             "for CSV files use data=table"
         )
-    return SparseRows(arrays["offsets"], arrays["columns"], arrays["values"], entry.facts["width"])
+    return entry
 
 
 def _labels(files: list[Path], entry: Entry) -> Labels:
@@ -137,7 +197,8 @@ def read_libsvm(
     """Read LIBSVM or svmlight text from a path, a glob or a list of them.
 
     `labels` is "classes" (targets are class numbers, and `dataset.classes` has the file's own
-    labels), "values" (float32) or "sets" (a sparse 0/1 matrix whose columns `classes` names).
+    labels), "values" (float32), "sets" (a sparse 0/1 matrix whose columns `classes` names) or
+    "grades" (float32, with each row's `qid` as its group).
 
     `like=train` reads a later file with the base, width, labels and weighting of an earlier
     result; add `labelled=False` to ignore that file's labels.

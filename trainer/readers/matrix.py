@@ -4,18 +4,18 @@ import io
 import re
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import scipy.sparse
 
-from trainer.errors import DataError
+from trainer.errors import ConfigError, DataError
 from trainer.readers.base import Reader, SplitOnce
 from trainer.readers.columns import hash_columns, stack
 from trainer.readers.files import describe, open_text, shorten, uncompressed_name
-from trainer.readers.labels import MAX_DECLARED_LABELS, NUMBER, Labels
+from trainer.readers.labels import MAX_DECLARED_LABELS, NUMBER, Labels, warn_of_misread_sets
 from trainer.sparse import SparseRows
 
 MAX_ROWS = 1 << 28
@@ -43,6 +43,8 @@ class MatrixReader(Reader):
         rules: int = 1,
     ) -> None:
         super().__init__(labels, weighting, hash_features, classes, rules)
+        if labels == "grades":
+            raise ConfigError("task=ranking needs queries, which only data=libsvm and table have")
 
     def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
         rows, labels = self._load(files, labelled=True)
@@ -133,15 +135,19 @@ def _label_file(path: Path) -> Path:
 
 def _read_labels(path: Path, kind: str, rules: int) -> Labels:
     name, separator = str(path), "," if kind == "sets" else None
+
+    def from_cells(cells: list[str], locate: Callable[[int], str]) -> Labels:
+        if rules == 1:
+            warn_of_misread_sets(cells, separator, name)
+        return Labels.from_cells(cells, separator, name, locate, rules)
+
     if path.suffix == ".txt":
         with open_text(path) as text:
             cells = [line.strip() for line in text]
         # An empty line is an empty set. Where each row has one label, it can only be spacing.
         lines = [number for number, cell in enumerate(cells) if cell or kind == "sets"]
         cells = [cells[number] for number in lines]
-        return Labels.from_cells(
-            cells, separator, name, lambda i: f"{path}, line {lines[i] + 1}", rules
-        )
+        return from_cells(cells, lambda row: f"{path}, line {lines[row] + 1}")
 
     def locate(row: int) -> str:
         return f"{path}, row {row} (counting from 0)"
@@ -149,7 +155,7 @@ def _read_labels(path: Path, kind: str, rules: int) -> Labels:
     if path.suffix == ".npy":
         array = _read_array(path)
         if array.ndim == 1 and array.dtype.kind == "U":
-            return Labels.from_cells(array.tolist(), separator, name, locate, rules)
+            return from_cells(array.tolist(), locate)
         if array.ndim not in (1, 2) or array.dtype.kind not in "biuf":
             raise DataError(
                 f"{path} has shape {array.shape} and dtype {array.dtype}; give a vector of "

@@ -31,6 +31,11 @@ def character(key: str, value: Any, *also: str) -> str | None:
     return value
 
 
+def name(key: str, value: Any) -> str:
+    """One name. None is an empty one."""
+    return "" if value is None else names(key, [value])[0]
+
+
 def names(key: str, value: Any) -> list[str]:
     """A list of distinct names. None is an empty list; a name such as 2024 comes as a number."""
     if value is None:

@@ -13,6 +13,7 @@ import scipy.sparse
 from trainer.errors import DataError
 from trainer.readers.cache import Entry, Writer, cached
 from trainer.readers.columns import drop_columns, hash_columns, row_of
+from trainer.readers.fields import INDEX_BITS, MAX_FIELDS, show_key
 from trainer.readers.files import describe, open_bytes, shorten
 from trainer.readers.labels import MAX_DECLARED_LABELS
 from trainer.readers.progress import progress
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 BLOCK_BYTES = 1 << 19
 MAX_LINE_BYTES = 64 << 20
-_REVISION = 1  # Part of the cache key: raise it when the same file would parse differently.
+_REVISION = 2  # Part of the cache key: raise it when the same file would parse differently.
 _ARRAYS = {
     "offsets": "int64",
     "columns": "int32",
@@ -32,7 +33,10 @@ _ARRAYS = {
     "label_offsets": "int64",
     "labels": "float64",
     "lines": "int64",
+    "keys": "int64",  # In place of columns, for libffm's format.
+    "queries": "int64",  # If the rules ask for them.
 }
+_FIRST_PAIR = re.compile(rb"(?:^|(?<=[\r\n]))[^#\r\n]*?(?<!\S)\d++:(\d++:)?")
 _COUNTS_LINE = re.compile(
     rb"(?:\s|#[^\r\n]*+)*+(\d{1,18})[ \t]+(\d{1,18})[ \t]+(\d{1,18})[ \t]*(?=[#\r\n]|\Z)"
 )
@@ -40,13 +44,15 @@ _COUNTS_LINE = re.compile(
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
-    """How to read. A base or a width of None is taken from the files."""
+    """How to read. What is None is taken from the files."""
 
     base: int | None
     width: int | None
     hashed: bool  # Hash the columns to `width`.
     drop: bool  # Drop the columns beyond `width`, where otherwise they are refused.
     labelled: bool
+    has_fields: bool | None = False
+    needs_queries: bool = False
 
 
 class Counts(NamedTuple):
@@ -97,7 +103,7 @@ class _Pass:
         self.writer, self.rules, self.base = writer, rules, base
         self.with_blank_rows, self.report = with_blank_rows, report
         self.rows = self.entries = self.labels = self.dropped = self.width = self.bytes = 0
-        self.declared_labels, self.has_qid = 0, False
+        self.declared_labels, self.has_qid, self.has_fields = 0, False, rules.has_fields
 
     def run(self, files: list[Path]) -> dict[str, Any]:
         self.writer.append(**dict.fromkeys(_ARRAYS, ()) | {"offsets": [0], "label_offsets": [0]})
@@ -113,6 +119,7 @@ class _Pass:
             "dropped": self.dropped,
             "declared_labels": self.declared_labels,
             "has_qid": self.has_qid,
+            "has_fields": bool(self.has_fields),
         }
 
     def _read(self, path: Path) -> None:
@@ -124,11 +131,14 @@ class _Pass:
                 counts, text = self._take_counts(path, text.removeprefix(codecs.BOM_UTF8))
                 if self.base is None:
                     self.base = 0 if counts else 1
-            block = scan(text, self.rules.labelled, path in self.with_blank_rows)
+            if self.has_fields is None and (pair := _FIRST_PAIR.search(text)):
+                self.has_fields = pair[1] is not None
+            has_fields = bool(self.has_fields)
+            block = scan(text, self.rules.labelled, path in self.with_blank_rows, has_fields)
             self._append(block._replace(lines=block.lines + line), path, counts)
             line, blank_lines = line + block.line_count, blank_lines + block.blank_lines
             if block.fault >= 0:
-                raise DataError(f"{path}, line {line}: {_explain(text, block.fault)}")
+                raise DataError(f"{path}, line {line}: {_explain(text, block.fault, has_fields)}")
             self.report(self.bytes + position)
         if counts and counts.rows != (rows := self.rows - first_row):
             if counts.rows == rows + blank_lines and path not in self.with_blank_rows:
@@ -163,9 +173,16 @@ class _Pass:
                 f"{block.labels[bad[0]]:.15g} is beyond the {counts.labels:,} labels that the "
                 "counts line gives; correct one or the other"
             )
+        if self.rules.needs_queries:
+            if not block.queries.all():
+                raise DataError(
+                    f"{path}, line {block.lines[(block.queries == 0).argmax()]}: the row has no "
+                    "qid, which task=ranking needs; write rows as in '2 qid:7 3:0.5'"
+                )
+            self.writer.append(queries=block.queries)
+        self.writer.append(**{"keys" if self.has_fields else "columns": rows.columns})
         self.writer.append(
             offsets=rows.offsets[1:] + self.entries,
-            columns=rows.columns,
             values=rows.values,
             label_offsets=block.label_offsets[1:] + self.labels,
             labels=block.labels,
@@ -178,12 +195,13 @@ class _Pass:
 
     def _features(self, block: "Block", path: Path, counts: Counts | None) -> SparseRows:
         offsets, columns, values, rules = block.offsets, block.indices, block.values, self.rules
-        base = self.base or 0
+        base = 0 if self.has_fields else self.base or 0
 
         def fault(where: np.ndarray, problem: str) -> DataError:
             entry = where.argmax()
             line = block.lines[row_of(offsets, entry)]
-            return DataError(f"{path}, line {line}: index {columns[entry] + base} {problem}")
+            index = show_key(columns[entry]) if self.has_fields else columns[entry] + base
+            return DataError(f"{path}, line {line}: index {index} {problem}")
 
         columns -= base
         if columns.min(initial=0) < 0:
@@ -211,6 +229,8 @@ class _Pass:
             repeated[offsets] = False
             if repeated.any():
                 raise fault(repeated, "appears twice in the row; keep one value, or add them up")
+        if self.has_fields:
+            return SparseRows(offsets, columns, values, width)
         self.width = max(self.width, width)
         limit = rules.width or MAX_WIDTH
         if rules.hashed:
@@ -248,7 +268,7 @@ def _pieces(path: Path) -> Iterator[tuple[bytes, int]]:
             yield rest, position()
 
 
-def _explain(text: bytes, start: int) -> str:
+def _explain(text: bytes, start: int, has_fields: bool) -> str:
     """What is wrong with the token that begins at `start`."""
     raw = re.split(rb"[ \t\r\n]", text[start : start + 200])[0]
     token = shorten(raw.decode(errors="replace"))
@@ -263,12 +283,17 @@ def _explain(text: bytes, start: int) -> str:
             f"{token} is neither a numeric label at the start of the row nor an index:value "
             "pair. A row looks like '1 3:0.5 10:2'; for CSV files use data=table"
         )
+    if has_fields:
+        return (
+            f"{token} is not field:index:value, as the first feature of the training data is. "
+            f"Give a field below {MAX_FIELDS:,}, an index below 2**{INDEX_BITS}, and a finite value"
+        )
     if not index.isdigit() or len(index) > 19 or int(index) >= 2**63 - 1:
         return f"the index in {token} is not a whole number from 0 to 2**63 - 2; correct it"
     if re.fullmatch(rb"[0-9]+:[-+.0-9eE]+", value):
         return (
-            f"{token} is in libffm's format, field:index:value, which is not read. Remove each "
-            "field and its colon, keeping the indices of different fields apart"
+            f"{token} is in libffm's format, field:index:value, but the training data begins with "
+            "index:value. Write all features in one of the two ways"
         )
     if value.lower().lstrip(b"+-") in (b"nan", b"inf", b"infinity"):
         return f"the value in {token} is not finite; leave that feature out, or fill it in"
@@ -279,7 +304,7 @@ def _is_sound(entry: Entry) -> bool:
     """Whether kernels, which do not check bounds, can read these arrays safely."""
     arrays = entry.arrays
     columns, rows = arrays["columns"], len(arrays["lines"])
-    for name, items in (("offsets", columns), ("label_offsets", arrays["labels"])):
+    for name, items in (("offsets", arrays["values"]), ("label_offsets", arrays["labels"])):
         offsets = arrays[name]
         if len(offsets) != rows + 1 or offsets[0] != 0 or offsets[-1] != len(items):
             return False
@@ -287,4 +312,4 @@ def _is_sound(entry: Entry) -> bool:
             return False
     # Seen as unsigned, a negative column is a huge one.
     in_range = not len(columns) or columns.view(np.uint32).max() < entry.facts["width"] <= MAX_WIDTH
-    return bool(in_range) and len(columns) == len(arrays["values"])
+    return bool(in_range) and len(columns) + len(arrays["keys"]) == len(arrays["values"])

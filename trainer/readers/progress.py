@@ -13,7 +13,7 @@ SECONDS_BETWEEN_LINES = 10.0
 
 
 @contextlib.contextmanager
-def progress(name: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress(name: str, total: int, verb: str = "Parsing") -> Iterator[Callable[[int], None]]:
     """Yield a function to call with the number of bytes read so far."""
     if total < QUIET_BYTES:
         yield lambda done: None
@@ -23,16 +23,16 @@ def progress(name: str, total: int) -> Iterator[Callable[[int], None]]:
         from rich.progress import Progress
 
         with Progress(console=Console(stderr=True), transient=True) as bar:
-            task = bar.add_task(escape(f"Parsing {name}"), total=total)
+            task = bar.add_task(escape(f"{verb} {name}"), total=total)
             yield lambda done: bar.update(task, completed=done)
     else:
-        log.info(f"Parsing {name} ({total / 1e6:,.0f} MB)")
+        log.info(f"{verb} {name} ({total / 1e6:,.0f} MB)")
         last = time.monotonic()
 
         def report(done: int) -> None:
             nonlocal last
             if (now := time.monotonic()) - last >= SECONDS_BETWEEN_LINES:
-                log.info(f"Parsing {name}: {done / total:.0%}")
+                log.info(f"{verb} {name}: {done / total:.0%}")
                 last = now
 
         yield report

@@ -11,6 +11,7 @@ import numba
 import numpy as np
 
 from trainer.jit import kernel
+from trainer.readers.fields import INDEX_BITS, MAX_FIELDS
 
 Array = np.ndarray
 MAX_INDEX = 2**63 - 2
@@ -22,12 +23,16 @@ _TAB, _LF, _CR, _SPACE, _HASH, _PLUS, _COMMA, _MINUS, _POINT, _ZERO, _COLON = b"
 _E, _Q, _I, _D = b"eqid"
 _LOWER_CASE = 0x20
 _POWERS = np.array([float(f"1e{power}") for power in range(100)])
+_FNV_START, _FNV_PRIME = _u64(0xCBF29CE484222325), _u64(0x100000001B3)
 _FULL = _u64(10**18)  # One more digit would overflow.
 _SLACK = 2.0**-49  # Above the relative error of a mantissa scaled by a rounded power of ten.
 
 
 class Block(NamedTuple):
-    """The rows of a piece of text. Indices are as the file has them, and may be unsorted."""
+    """The rows of a piece of text. Indices are as the file has them, and may be unsorted.
+
+    libffm's field is in an index's high bits.
+    """
 
     offsets: Array
     indices: Array
@@ -35,6 +40,7 @@ class Block(NamedTuple):
     label_offsets: Array
     labels: Array
     lines: Array  # Of each row, counted from 0.
+    queries: Array  # A 64-bit hash of each row's qid, or 0.
     line_count: int
     blank_lines: int
     has_qid: bool
@@ -42,15 +48,18 @@ class Block(NamedTuple):
     fault: int  # Where the first broken token starts, or -1. It is on line `line_count`.
 
 
-def scan(text: bytes, labelled: bool = True, keep_blank: bool = False) -> Block:
+def scan(
+    text: bytes, labelled: bool = True, keep_blank: bool = False, has_fields: bool = False
+) -> Block:
     if not text.endswith(b"\n"):
         text += b"\n"
     most = len(text) // 2 + 1  # A token and its separator take two bytes or more.
-    offsets, label_offsets, lines = np.empty((3, len(text) + 1), np.int64)
+    offsets, label_offsets, lines, queries = np.empty((4, len(text) + 1), np.int64)
     indices, values, labels = np.empty(most, np.int64), np.empty(most, np.float32), np.empty(most)
     hard = np.empty((most, 4), np.int64)
-    outputs = offsets, indices, values, label_offsets, labels, lines, hard
-    rows, hard_count, *facts = _scan(np.frombuffer(text, np.uint8), labelled, keep_blank, *outputs)
+    outputs = offsets, indices, values, label_offsets, labels, lines, queries, hard
+    rules = labelled, keep_blank, has_fields
+    rows, hard_count, *facts = _scan(np.frombuffer(text, np.uint8), *rules, *outputs)
     with np.errstate(over="ignore"):
         for is_value, slot, start, end in hard[:hard_count].tolist():
             (values if is_value else labels)[slot] = float(text[start:end])
@@ -61,6 +70,7 @@ def scan(text: bytes, labelled: bool = True, keep_blank: bool = False) -> Block:
         label_offsets[: rows + 1],
         labels[: label_offsets[rows]],
         lines[:rows],
+        queries[:rows],
         *facts,
     )
 
@@ -86,16 +96,18 @@ def _scan(
     text: Array,
     labelled: bool,
     keep_blank: bool,
+    has_fields: bool,
     offsets: Array,
     indices: Array,
     values: Array,
     label_offsets: Array,
     labels: Array,
     lines: Array,
+    queries: Array,
     hard: Array,
 ) -> tuple[Any, ...]:
     """Fill the outputs. Numbers that need more than float64 to round well are listed in `hard`."""
-    at = entries = _u64(0)
+    at = entries = query = _u64(0)
     rows = label_count = hard_count = line = blank_lines = 0
     has_qid, is_sorted, fault = False, True, -1
     offsets[0] = label_offsets[0] = 0
@@ -112,11 +124,11 @@ def _scan(
                 at += _ONE
             at += _ONE
             if tokens or (is_blank and keep_blank):
-                lines[rows] = line
+                lines[rows], queries[rows] = line, _i64(query)
                 rows += 1
                 offsets[rows], label_offsets[rows] = entries, label_count
             blank_lines += is_blank
-            line += 1
+            line, query = line + 1, _u64(0)
             tokens, previous, after_comma = 0, -1, False
             continue
 
@@ -130,6 +142,17 @@ def _scan(
                 fault = _i64(token)
                 break
             at += _ONE
+            if has_fields:
+                field, first, index = index, at, _u64(0)
+                while _digit(text[at]) < _TEN:
+                    index = index * _TEN + _digit(text[at])
+                    at += _ONE
+                is_whole = text[at] == _COLON and at > first and at - first <= _u64(19)
+                if not is_whole or field >= _u64(MAX_FIELDS) or index >> _u64(INDEX_BITS):
+                    fault = _i64(token)
+                    break
+                index |= field << _u64(INDEX_BITS)
+                at += _ONE
         else:
             at = token
             is_qid = (
@@ -143,12 +166,16 @@ def _scan(
                 break
             if is_qid or not labelled:
                 at += _u64(4 if is_qid else 0)
+                hashed = _FNV_START
                 while not _ends_token(text[at]) and text[at] != _COLON:
+                    hashed = (hashed ^ _u64(text[at])) * _FNV_PRIME
                     at += _ONE
                 if text[at] == _COLON:
                     fault = _i64(token)
                     break
                 has_qid |= is_qid
+                if is_qid and at > token + _u64(4):
+                    query = hashed
                 tokens, after_comma = tokens + 1, text[at - _ONE] == _COMMA and not is_qid
                 continue
 

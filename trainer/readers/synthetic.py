@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 import scipy.sparse
 
+from trainer.batches import GROUP
 from trainer.errors import ConfigError, require_whole_number
+from trainer.readers.columns import even_shares
 from trainer.readers.holdout import Split, split_rows
+from trainer.readers.labels import REAL_KINDS
 from trainer.sparse import SparseDataset
 
 _PARTS = ("train", "val", "test")
+_QUERY_ROWS = 20
 
 
 class Synthetic:
@@ -29,13 +33,12 @@ class Synthetic:
         for name, size in sizes.items():
             require_whole_number(f"data.{name}", size, low=2)
         self.labels, self.rows, self.width, self.nonzeros = labels, rows, features, nonzeros
-        self.classes = None if labels == "values" else list(range(classes))
+        self.classes = None if labels in REAL_KINDS else list(range(classes))
 
     def fit(self, source: str, split: Split) -> tuple[SparseDataset, SparseDataset | None]:
         whole = self.read(source)
-        train, val = split_rows(
-            split, len(whole), whole.targets if self.labels == "classes" else None
-        )
+        classes = whole.targets if self.labels == "classes" else None
+        train, val = split_rows(split, len(whole), classes, whole.stored_extras.get(GROUP))
         return whole.subset(train), whole.subset(val) if len(val) else None
 
     def read(self, source: str, *, labelled: bool = True) -> SparseDataset:
@@ -58,8 +61,15 @@ class Synthetic:
             "classes": scores.argmax(1),
             "sets": scipy.sparse.csr_array(scores > 0.5),
             "values": scores[:, 0],
+            "grades": np.ceil(scores[:, 0]).clip(0, 2),
         }
-        return SparseDataset(x, targets[self.labels] if labelled else None, self.classes)
+        if not labelled:
+            return SparseDataset(x, None, self.classes)
+        extras = {GROUP: np.arange(rows) // _QUERY_ROWS} if self.labels == "grades" else None
+        return SparseDataset(x, targets[self.labels], self.classes, extras)
+
+    def fields(self) -> list[int]:
+        return even_shares(self.width, min(self.nonzeros, self.width))
 
     def encode(self, matrix: Any) -> SparseDataset:
         return SparseDataset(matrix)

@@ -9,7 +9,8 @@ import torch
 
 from trainer.errors import ConfigError, DataError, suggest
 from trainer.readers import options
-from trainer.readers.cache import scratch_values
+from trainer.readers.cache import Scratch
+from trainer.readers.columns import row_spans
 from trainer.sparse import SparseRows
 
 log = logging.getLogger("trainer")
@@ -29,26 +30,21 @@ class Weighting:
         for step in self.steps:
             if step not in STEPS:
                 raise ConfigError(f"data.weighting holds {step!r}. {suggest(step, STEPS)}")
-        self._fitted: dict[
-            str, np.ndarray
-        ] = {}  # A float32 for each column, or for `standardise` two.
+        # A float32 for each column, or for `standardise` two.
+        self._fitted: dict[str, np.ndarray] = {}
 
     def fit(self, rows: SparseRows, training: np.ndarray) -> None:
         self._fitted, rows = {}, self._filled_in(rows)
         for position, step in enumerate(self.steps):
             if step == "unit_rows":
                 continue
-            if rows.width > MAX_WEIGHTED_WIDTH:
-                raise ConfigError(
-                    f"data.weighting={step} takes at most {MAX_WEIGHTED_WIDTH:,} columns, but "
-                    f"the data has {rows.width:,}; set data.hash_features=1048576"
-                )
+            require_weighable(step, rows.width)
             entries = self._training_entries(rows, training, self.steps[:position])
             if step == "tfidf":
                 counts = np.zeros(rows.width, np.int64)
                 for columns, values in entries:
                     np.add.at(counts, columns[values != 0], 1)
-                fitted = 1 + np.log((1 + len(training)) / (1 + counts))
+                fitted = _inverse_frequencies(counts, len(training))
             elif step == "standardise":
                 fitted = _means_and_deviations(entries, rows.width)
             else:
@@ -62,9 +58,22 @@ class Weighting:
         if not self.steps:
             return rows
         rows = self._filled_in(rows)
-        chunks = (self._weigh(block, self.steps) for _, block in _blocks(rows))
-        values = scratch_values(chunks, len(rows.values))
-        return SparseRows(rows.offsets, rows.columns, values, rows.width)
+        values = Scratch(np.float32)
+        for _, block in _blocks(rows):
+            values.append(self._weigh(block, self.steps))
+        return SparseRows(rows.offsets, rows.columns, values.finish(), rows.width)
+
+    @classmethod
+    def of_frequencies(cls, counts: np.ndarray, rows: int) -> Self:
+        """`tfidf`, given how many of the `rows` have each column."""
+        weighting = cls(["tfidf"])
+        weighting._fitted["tfidf"] = _inverse_frequencies(counts, rows).astype(np.float32)
+        return weighting
+
+    def keep(self, earlier: "Weighting", moved: np.ndarray) -> None:
+        """Leave as it was the weight of each earlier column, which now is at `moved`."""
+        for step, fitted in self._fitted.items():
+            fitted[..., moved] = earlier._fitted[step]
 
     def state(self) -> list[dict[str, Any]]:
         tensors = {step: torch.tensor(array, device="cpu") for step, array in self._fitted.items()}
@@ -126,6 +135,18 @@ class Weighting:
         return values.astype(np.float32)
 
 
+def require_weighable(step: str, width: int) -> None:
+    if width > MAX_WEIGHTED_WIDTH:
+        raise ConfigError(
+            f"data.weighting={step} takes at most {MAX_WEIGHTED_WIDTH:,} columns, but the data "
+            f"has {width:,}; set data.hash_features=1048576"
+        )
+
+
+def _inverse_frequencies(counts: np.ndarray, rows: int) -> np.ndarray:
+    return 1 + np.log((1 + rows) / (1 + counts))
+
+
 def _means_and_deviations(
     entries: Iterator[tuple[np.ndarray, np.ndarray]], width: int
 ) -> np.ndarray:
@@ -157,11 +178,7 @@ def warn_if_unscaled(rows: SparseRows, name: str) -> None:
 
 def _blocks(rows: SparseRows) -> Iterator[tuple[int, SparseRows]]:
     """Views of consecutive rows, each with the number of its first row."""
-    first = 0
-    while first < len(rows):
-        start = rows.offsets[first]
-        last = min(int(np.searchsorted(rows.offsets, start + BLOCK_ENTRIES)), len(rows))
-        entries = slice(start, rows.offsets[last])
-        offsets = rows.offsets[first : last + 1] - start
+    for first, last in row_spans(rows.offsets, BLOCK_ENTRIES):
+        entries = slice(rows.offsets[first], rows.offsets[last])
+        offsets = rows.offsets[first : last + 1] - entries.start
         yield first, SparseRows(offsets, rows.columns[entries], rows.values[entries], rows.width)
-        first = last

@@ -1,5 +1,6 @@
 """Batches of sparse rows, assembled on the devices that use them."""
 
+import copy
 import functools
 import logging
 from collections.abc import Iterator, Sequence
@@ -9,11 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainer.batches import Batch, Shards
+from trainer.batches import GROUP, Batch, Shards
 from trainer.errors import ConfigError, DataError, PlacementError, suggest
 from trainer.layouts import Csr
 from trainer.placement import DeviceLike, concrete
 from trainer.sparse.dataset import SparseDataset
+from trainer.sparse.groups import Groups
 from trainer.sparse.order import OrderedLoader
 from trainer.sparse.sources import RESIDENT_SHARE, Pending, Source, open_source, size_in_bytes
 
@@ -27,7 +29,12 @@ class SparseLoader(OrderedLoader):
     With a list of devices, `x` is `Shards` and `y` is on the first. With no device, batches are
     built wherever the trainer runs, or else on the CPU. `resident` keeps the whole dataset on each
     GPU; False streams it from the host, and None decides by the GPU's free memory.
+
+    If the dataset has the extra "group", it is groups that are shuffled, batched and shared out:
+    in each batch as many as have `batch_size` rows on average.
     """
+
+    groups: Groups | None = None
 
     def __init__(
         self,
@@ -48,6 +55,10 @@ class SparseLoader(OrderedLoader):
         if layout not in LAYOUTS:
             raise ConfigError(f"layout={layout!r} is not known. {suggest(str(layout), LAYOUTS)}")
         super().__init__(len(dataset), batch_size, shuffle, seed, drop_last)
+        if GROUP in dataset.stored_extras and len(dataset):
+            self.groups = Groups(dataset.stored_extras[GROUP][dataset.stored_rows()])
+            self.batch_size = max(batch_size * len(self.groups) // len(dataset), 1)
+            self.rows = len(self.groups)
         self.dataset, self.layout, self.resident = dataset, layout, resident
         self._follows_trainer = device is None
         self.is_sharded = isinstance(device, Sequence) and not isinstance(device, str)
@@ -69,6 +80,22 @@ class SparseLoader(OrderedLoader):
                 f"the loader builds batches on {', '.join(map(str, self.devices))} but the trainer "
                 f"runs on {', '.join(map(str, devices))}; leave out the loader's device="
             )
+
+    def ungrouped(self) -> "SparseLoader":
+        """With the rows in the dataset's order, as predictions must be."""
+        if self.groups is None:
+            return self
+        loader = copy.copy(self)
+        loader.groups, loader.rows = None, len(self.dataset)
+        loader.batch_size = -(-self.batch_size * loader.rows // self.rows)
+        return loader
+
+    def _count(self, rows: np.ndarray) -> int:
+        return len(rows) if self.groups is None else int(self.groups.sizes[rows].sum())
+
+    def rows_in_latest(self, batches: int) -> float:
+        """For groups, it goes by their mean size."""
+        return super().rows_in_latest(batches) * (len(self.dataset) / self.rows)
 
     @functools.cached_property
     def _sources(self) -> list[Source]:
@@ -106,6 +133,8 @@ class SparseLoader(OrderedLoader):
 
     def _order(self, rows: np.ndarray) -> list[Pending]:
         shares = self._divide(rows, len(self.devices))
+        if self.groups is not None:
+            rows, *shares = map(self.groups.rows_of, [rows, *shares])
         shares += [rows] * (len(self._sources) - len(shares))
         return [source(share) for source, share in zip(self._sources, shares, strict=True)]
 

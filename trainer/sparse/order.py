@@ -17,6 +17,8 @@ class OrderedLoader:
 
     Each `iter` starts the current epoch from its first row, or from a position just loaded.
     The epoch advances when a pass is finished, so peeking at a batch changes nothing.
+
+    A subclass may let each of these rows stand for a group of its own rows.
     """
 
     def __init__(
@@ -93,8 +95,15 @@ class OrderedLoader:
     def _batches(self, plan: list[np.ndarray], epoch: int) -> Iterator[Any]:
         """None stands for a batch in which this rank has no rows."""
         for rows, batch in zip(plan, self.build(plan, epoch), strict=True):
-            self.latest_rows = len(rows)
+            self.latest_rows = self._count(rows)
             yield batch if len(rows) else None
+
+    def _count(self, rows: np.ndarray) -> int:
+        return len(rows)
+
+    def rows_in_latest(self, batches: int) -> float:
+        """Over all ranks, for a figure of speed."""
+        return (batches - 1) * self.batch_size + (self.position - 1) % self.batch_size + 1
 
     def _divide(self, rows: np.ndarray, parts: int) -> list[np.ndarray]:
         if parts == 1:

@@ -35,15 +35,18 @@ class TableLayer(nn.Module):
     @uncompiled  # The compiler cannot trace sparse tensors.
     def _multiply(self, x: Tensor) -> Tensor:
         """`x @ weight`, for a sparse `x`."""
+        return self._multiply_parts(Csr.of(x))
+
+    def _multiply_parts(self, matrix: Csr) -> Tensor:
         if self.sharded_table is not None:
-            return self.sharded_table.multiply(Csr.of(x))
+            return self.sharded_table.multiply(matrix)
         if self._remote_table is not None:
-            return product(*self.gather(x, may_pad=True))
+            return product(*self._remote_table.gather(matrix, may_pad=True))
         weight = self.weight
         if weight.is_leaf or self._has_copied_weight():
-            return Table(weight).multiply(Csr.of(x))
+            return Table(weight).multiply(matrix)
         # A computed weight, as from a parametrization, needs a dense gradient to pass back.
-        return product(Csr.of(x), weight)
+        return product(matrix, weight)
 
     def _has_copied_weight(self) -> bool:
         own = vars(self).get("_former_parameters", self._parameters)  # In torch's own replicas.

@@ -2,6 +2,15 @@
 
 from trainer.tasks.base import StepOutput, Task
 from trainer.tasks.model_loss import ModelLoss
+from trainer.tasks.ranking import Ranking
 from trainer.tasks.supervised import Classification, Multilabel, Regression
 
-__all__ = ["Classification", "ModelLoss", "Multilabel", "Regression", "StepOutput", "Task"]
+__all__ = [
+    "Classification",
+    "ModelLoss",
+    "Multilabel",
+    "Ranking",
+    "Regression",
+    "StepOutput",
+    "Task",
+]

@@ -26,7 +26,7 @@ class Task(nn.Module):
     """
 
     splittable = True  # False if rows depend on each other, as the nodes of one graph do.
-    labels = "classes"  # How a data file's labels are read: "classes", "sets" or "values".
+    labels = "classes"  # How a file's labels are read: "classes", "sets", "values" or "grades".
     takes_pairs = False  # True if every batch is `(inputs, targets)`, never a list of two rows.
 
     def __init__(self, metrics: Mapping[str, Any] | None = None) -> None:

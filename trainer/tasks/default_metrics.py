@@ -1,7 +1,8 @@
 """The bundled tasks' metrics in plain torch, as torchmetrics takes as long to import as torch.
 
 Each gives what its counterpart in `metrics.py` does, to the bit, so that a resumed run compares
-like with like. No `update` makes the host wait for a GPU.
+like with like. They also take rows' weights, and a soft label counts for both classes in part. No
+`update` makes the host wait for a GPU.
 """
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 from trainer.errors import DataError
 
 
-class _Ratio(nn.Module):
+class Ratio(nn.Module):
     """One sum over another, with the part of torchmetrics' interface that the loop uses."""
 
     higher_is_better = True
@@ -23,56 +24,67 @@ class _Ratio(nn.Module):
         # A scalar on the CPU can be added to a tensor on any device.
         self.numerator, self.denominator = torch.tensor(0), torch.tensor(0)
 
-    def add(self, numerator: Tensor, denominator: Tensor | int) -> None:
-        self.numerator = self.numerator + numerator
-        self.denominator = self.denominator + denominator
+    def add(self, numerators: Tensor, denominators: Tensor | int, weight: Tensor | None) -> None:
+        """One of each for every row, or one denominator for all."""
+        if isinstance(denominators, int):
+            denominators = torch.full_like(numerators, denominators, dtype=torch.int64)
+        self.numerator = self.numerator + _weighed(numerators, weight).sum().double()
+        self.denominator = self.denominator + _weighed(denominators, weight).sum()
 
     def compute(self) -> Tensor:
-        return self.numerator.float() / self.denominator.clamp(min=1)
+        return self.numerator.float() / (self.denominator + (self.denominator == 0)).float()
 
 
-class BinaryAccuracy(_Ratio):
-    def update(self, scores: Tensor, targets: Tensor) -> None:
+class BinaryAccuracy(Ratio):
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
         guesses, targets = _paired(_probabilities(scores) > 0.5, targets)
-        self.add((guesses == targets).sum(), _is_0_or_1(targets).sum())
+        yes, no = _parts_of(targets)
+        self.add(torch.where(guesses, yes, no), yes + no, weight)
 
 
-class MulticlassAccuracy(_Ratio):
-    def update(self, scores: Tensor, targets: Tensor) -> None:
+class MulticlassAccuracy(Ratio):
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
         guesses, targets = _paired(scores.argmax(1), targets)
-        self.add((guesses == targets).sum(), len(targets))
+        self.add(guesses == targets, 1, weight)
 
 
-class MicroF1(_Ratio):
-    def update(self, scores: Tensor, targets: Tensor, unseen_labels: Tensor | None = None) -> None:
+class MicroF1(Ratio):
+    def update(
+        self,
+        scores: Tensor,
+        targets: Tensor,
+        unseen_labels: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
         """A label that the model has no output for is one that it missed."""
         guesses, targets = _paired(_probabilities(scores) > 0.5, targets)
-        guessed, true = guesses & _is_0_or_1(targets), targets == 1
-        unseen = 0 if unseen_labels is None else unseen_labels.sum()
-        self.add(2 * (guessed & true).sum(), guessed.sum() + true.sum() + unseen)
+        guessed, true = guesses & ((targets == 0) | (targets == 1)), targets == 1
+        guessed, true = guessed.view(len(scores), -1), true.view(len(scores), -1)
+        unseen = 0 if unseen_labels is None else unseen_labels
+        self.add(2 * (guessed & true).sum(1), guessed.sum(1) + true.sum(1) + unseen, weight)
 
 
-class PrecisionAt(_Ratio):
+class PrecisionAt(Ratio):
     """The share of each row's `k` best-scored labels that are true, averaged over all rows."""
 
     def __init__(self, k: int) -> None:
         super().__init__()
         self.k = k
 
-    def update(self, scores: Tensor, targets: Tensor) -> None:
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
         best = scores.topk(min(self.k, scores.shape[1])).indices
-        self.add((targets.gather(1, best) != 0).sum(), self.k * len(scores))
+        self.add((targets.gather(1, best) != 0).sum(1), self.k, weight)
 
     def compute(self) -> Tensor:
-        return self.numerator.double() / self.denominator
+        return self.numerator / self.denominator
 
 
-class RootMeanSquaredError(_Ratio):
+class RootMeanSquaredError(Ratio):
     higher_is_better = False
 
-    def update(self, scores: Tensor, targets: Tensor) -> None:
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
         scores, targets = _paired(scores, targets)
-        self.add((scores - targets).square().sum().double(), len(targets))
+        self.add((scores - targets).square(), 1, weight)
 
     def compute(self) -> Tensor:
         return (self.numerator / self.denominator).sqrt()
@@ -89,36 +101,56 @@ class AUROC(nn.Module):
 
     def reset(self) -> None:
         self.scores: list[Tensor] = []
-        self.is_positive: list[Tensor] = []
+        self.yes: list[Tensor] = []
+        self.no: list[Tensor] = []
 
-    def update(self, scores: Tensor, targets: Tensor) -> None:
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
         scores, targets = _paired(_probabilities(scores), targets)
+        yes, _ = _parts_of(targets)
         self.scores.append(scores)
-        self.is_positive.append(targets == 1)
+        self.yes.append(_weighed(yes, weight))
+        self.no.append(_weighed(1 - yes, weight))
 
     def compute(self) -> Tensor:
         scores, order = torch.cat(self.scores).sort(descending=True)
-        is_positive = torch.cat(self.is_positive)[order]
+        yes, no = torch.cat(self.yes)[order], torch.cat(self.no)[order]
         # Rows with one score make one point of the curve.
         ends = scores.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
-        return torch.trapezoid(_share_up_to(ends, is_positive), _share_up_to(ends, ~is_positive))
+        return torch.trapezoid(_share_up_to(ends, yes), _share_up_to(ends, no))
 
 
-def _share_up_to(ends: Tensor, is_counted: Tensor) -> Tensor:
-    """0, and then the share of the counted rows that lie at or before each end."""
-    counts = nn.functional.pad(is_counted.cumsum(0)[ends], (1, 0))
-    return counts / counts[-1]
+def _share_up_to(ends: Tensor, amounts: Tensor) -> Tensor:
+    """0, and then the share of the amounts that lie at or before each end."""
+    # A GPU has no repeatable cumsum of real numbers.
+    sums = (
+        amounts.cpu().cumsum(0).to(ends.device)
+        if amounts.is_floating_point()
+        else amounts.cumsum(0)
+    )
+    sums = nn.functional.pad(sums[ends], (1, 0)).float()
+    return sums / sums[-1]
+
+
+def _weighed(values: Tensor, weight: Tensor | None) -> Tensor:
+    """Each row may have several values."""
+    return (
+        values
+        if weight is None
+        else (values.view(len(weight), -1) * weight.double()[:, None]).flatten()
+    )
+
+
+def _parts_of(targets: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each is a yes, and a no. One outside 0 to 1, as marks padding, is neither."""
+    targets = targets.double() if targets.is_floating_point() else targets.long()
+    is_counted = (targets >= 0) & (targets <= 1)
+    return torch.where(is_counted, targets, 0), torch.where(is_counted, 1 - targets, 0)
 
 
 def _probabilities(scores: Tensor) -> Tensor:
     """A subclass's `scores` may give logits, which show by lying outside [0, 1]."""
     are_logits = ((scores < 0) | (scores > 1)).any()
     return torch.where(are_logits, scores.sigmoid(), scores)
-
-
-def _is_0_or_1(targets: Tensor) -> Tensor:
-    """Any other target, such as one that marks padding, is not counted."""
-    return (targets == 0) | (targets == 1)
 
 
 def _paired(predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.backends import Loss
-from trainer.batches import Batch
+from trainer.batches import WEIGHT, Batch
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
 from trainer.tasks.default_metrics import (
@@ -35,6 +35,10 @@ class Supervised(Task):
         raise NotImplementedError
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self.loss_terms(outputs, targets, "sum")
+
+    def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
+        """Their sum, or for the reduction "none" one or more for each row."""
         raise NotImplementedError
 
     def describe_loss(self, outputs: Tensor, targets: Tensor) -> Loss:
@@ -52,7 +56,23 @@ class Supervised(Task):
             )
         inputs, targets = batch
         outputs = _full_precision(model(inputs))
-        return StepOutput(self.loss_sum(outputs, targets), targets.shape[0], outputs, targets)
+        extras = batch.extras if isinstance(batch, Batch) else {}
+        return self._step_output(outputs, targets, extras)
+
+    def _step_output(
+        self, outputs: Tensor, targets: Tensor, extras: Mapping[str, Any]
+    ) -> StepOutput:
+        if WEIGHT not in extras:
+            return StepOutput(self.loss_sum(outputs, targets), targets.shape[0], outputs, targets)
+        if type(self).loss_sum is not Supervised.loss_sum:
+            raise ConfigError(
+                f"the rows have weights, which the loss_sum of {type(self).__name__} cannot take. "
+                "In its place, define loss_terms(self, outputs, targets, reduction)."
+            )
+        weights = row_weights(extras[WEIGHT], outputs)
+        losses = self.loss_terms(outputs, targets, "none").reshape(len(weights), -1).sum(1)
+        loss_sum = (losses * weights).sum()
+        return StepOutput(loss_sum, weights.sum(), outputs, targets, extras={WEIGHT: weights})
 
     def predict(self, model: nn.Module, batch: Any) -> Tensor:
         inputs = batch[0] if isinstance(batch, tuple | list | Batch) else batch
@@ -68,6 +88,12 @@ class Supervised(Task):
                 f"shape {list(targets.shape)}; give the model one output for each target"
             )
         return targets.to(outputs.dtype).reshape(outputs.shape)
+
+
+def row_weights(weights: Tensor, outputs: Tensor) -> Tensor:
+    if not isinstance(weights, Tensor) or weights.numel() != len(outputs):
+        raise DataError(f"extras['weight'] must hold a number for each of the {len(outputs)} rows")
+    return weights.flatten().to(outputs.dtype)
 
 
 def _full_precision(outputs: Any) -> Tensor:
@@ -102,40 +128,44 @@ class _Weighted(Supervised):
 class Classification(_Weighted):
     """Cross-entropy over class numbers from 0. Two classes take one logit or two.
 
-    `class_weights` multiply each row's loss; the mean is still over rows.
+    With one logit, a target may also be the probability of class 1. `class_weights` multiply each
+    row's loss; the mean is still over rows.
     """
 
-    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
         if not self._checked and type(outputs.grad_fn).__name__.startswith(("Sigmoid", "Softmax")):
             log.warning("The model ends in a sigmoid or softmax, but the task expects logits.")
         labels, weights = self._labels_and_weights(outputs, targets)
         if not _is_binary(outputs):
-            return F.cross_entropy(outputs, labels, weights, reduction="sum")
-        by_row = None if weights is None else weights[labels.long()]
+            return F.cross_entropy(outputs, labels, weights, reduction=reduction)
         if not labels.is_cpu:  # Unchecked here, a stray label must spoil the loss, not the model.
-            labels = _nan_unless_0_or_1(labels, is_whole=not targets.is_floating_point())
-        return F.binary_cross_entropy_with_logits(outputs, labels, by_row, reduction="sum")
+            labels = _nan_outside_0_to_1(labels, is_whole=not targets.is_floating_point())
+        labels, by_row = _with_class_weights(labels, weights)
+        return F.binary_cross_entropy_with_logits(outputs, labels, by_row, reduction=reduction)
 
     def describe_loss(self, outputs: Tensor, targets: Tensor) -> Loss:
         labels, weights = self._labels_and_weights(outputs, targets)
-        by_row = None if weights is None else weights[labels.long().flatten()]
-        return Loss("logistic" if _is_binary(outputs) else "softmax", labels.view(-1, 1), by_row)
+        if _is_binary(outputs):
+            labels, by_row = _with_class_weights(labels.flatten(), weights)
+            return Loss("logistic", labels.view(-1, 1), by_row)
+        by_row = None if weights is None else weights[labels.flatten()]
+        return Loss("softmax", labels.view(-1, 1), by_row)
 
     def _labels_and_weights(self, outputs: Tensor, targets: Tensor) -> tuple[Tensor, Tensor | None]:
         classes = 2 if _is_binary(outputs) else outputs.shape[1]
-        self._check(targets, classes)
+        self._check(targets, classes, may_be_soft=_is_binary(outputs))
         weights = self._weights(classes)
         if _is_binary(outputs):
             return self._shaped_like(outputs, targets), weights
         return targets.long().reshape(outputs.shape[:1] + outputs.shape[2:]), weights
 
-    def _check(self, targets: Tensor, classes: int) -> None:
+    def _check(self, targets: Tensor, classes: int, may_be_soft: bool) -> None:
         # Looking makes the host wait for a GPU, so only its first batch is seen there.
         if not targets.is_cpu and targets.device in self._checked:
             return
         low, high = torch.aminmax(targets)
-        is_whole = not targets.is_floating_point() or targets.equal(targets.round())
-        if not (low.item() >= 0 and high.item() < classes and is_whole):
+        is_fit = may_be_soft or not targets.is_floating_point() or targets.equal(targets.round())
+        if not (low.item() >= 0 and high.item() <= classes - 1 and is_fit):
             raise DataError(
                 f"the model scores {classes} classes, so targets must be whole numbers from 0 to "
                 f"{classes - 1}, but they run from {low.item()} to {high.item()}. Number them with "
@@ -174,10 +204,19 @@ def _is_binary(outputs: Tensor) -> bool:
     return outputs.dim() == 1 or outputs.shape[1] == 1
 
 
-def _nan_unless_0_or_1(labels: Tensor, is_whole: bool) -> Tensor:
+def _with_class_weights(labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """Labels and their weights, such that each class's part of a soft label has its own weight."""
+    if weights is None:
+        return labels, None
+    yes = labels * weights[1]
+    both = yes + (1 - labels) * weights[0]
+    return torch.where(both == 0, labels, yes / both), both
+
+
+def _nan_outside_0_to_1(labels: Tensor, is_whole: bool) -> Tensor:
     if is_whole:  # In half the launches: the logit of any other whole number is NaN.
         return labels.logit().sigmoid()
-    return labels.masked_fill(labels != labels.square(), torch.nan)
+    return labels.masked_fill(labels < labels.square(), torch.nan)
 
 
 class Multilabel(_Weighted):
@@ -188,14 +227,15 @@ class Multilabel(_Weighted):
     def step(self, model: nn.Module, batch: Any) -> StepOutput:
         output = super().step(model, batch)
         if isinstance(batch, Batch) and "unseen_labels" in batch.extras:
-            return output._replace(extras={"unseen_labels": batch.extras["unseen_labels"]})
+            unseen = {"unseen_labels": batch.extras["unseen_labels"]}
+            return output._replace(extras={**(output.extras or {}), **unseen})
         return output
 
-    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
         return F.binary_cross_entropy_with_logits(
             outputs,
             self._shaped_like(outputs, targets),
-            reduction="sum",
+            reduction=reduction,
             pos_weight=self._weights(outputs.shape[-1]),
         )
 
@@ -242,8 +282,8 @@ class Regression(Supervised):
             )
         self.target_mean, self.target_scale = target_mean, target_scale
 
-    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.mse_loss(outputs, self._standardised(outputs, targets), reduction="sum")
+    def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
+        return F.mse_loss(outputs, self._standardised(outputs, targets), reduction=reduction)
 
     def describe_loss(self, outputs: Tensor, targets: Tensor) -> Loss:
         return Loss("squared", self._standardised(outputs, targets))

@@ -8,7 +8,7 @@ from trainer.experiment.data import Datasets, summary
 from trainer.experiment.models import build_model
 from trainer.experiment.modes.job import Job
 from trainer.experiment.outcome import Outcome
-from trainer.experiment.predictions import prediction_rows
+from trainer.experiment.predictions import prediction_rows, with_kept
 from trainer.experiment.trained import restore
 from trainer.loop import Trainer
 from trainer.loop.state import Snapshot
@@ -21,7 +21,8 @@ log = logging.getLogger("trainer")
 
 def evaluate(job: Job) -> Outcome:
     trainer, data = _restore(job)
-    test = _read_test(data, labelled=True)
+    test = data.read("test")
+    _tell_of(test, data)
     loader = data.loader(test)
     metrics = {"test": trainer.evaluate(loader)}
     job.record_provenance({"test": test})
@@ -32,13 +33,14 @@ def evaluate(job: Job) -> Outcome:
 def predict(job: Job) -> Outcome:
     trainer, data = _restore(job)
     # A task with no `predict` of its own predicts through `step`, which takes targets.
-    test = _read_test(data, labelled=type(trainer.task).predict is Task.predict)
+    test, kept = data.read_with_kept("test", labelled=type(trainer.task).predict is Task.predict)
+    _tell_of(test, data)
     loader = data.loader(test)
     rows = prediction_rows(
         trainer.predict_batches(loader), trainer.task, data.reader.classes, job.config.top_labels
     )
     if job.writes:
-        write_csv(job.folder / "predictions.csv", rows)
+        write_csv(job.folder / "predictions.csv", with_kept(rows, kept))
         print(f"Predictions: {job.folder / 'predictions.csv'}")
     else:
         for _ in rows:  # Rank 0 needs this rank's share of each batch.
@@ -60,7 +62,5 @@ def _restore(job: Job) -> tuple[Trainer, Datasets]:
     return trainer, data
 
 
-def _read_test(data: Datasets, labelled: bool) -> Any:
-    test = data.read("test", labelled=labelled)
+def _tell_of(test: Any, data: Datasets) -> None:
     log.info(f"Data: {summary('test', test)}, from {data.data.test}.")
-    return test

@@ -14,7 +14,8 @@ from trainer.events import Callback, RunStart
 from trainer.experiment import components, records, verdict, warm_start
 from trainer.experiment.changes import Change, all_changes
 from trainer.experiment.data import Datasets, fitted_task, summary
-from trainer.experiment.models import build_model, wanted_sizes
+from trainer.experiment.growth import Growth
+from trainer.experiment.models import Sizes, build_model, wanted_sizes
 from trainer.experiment.modes.job import Job, from_rank_0
 from trainer.experiment.origin import Origin, find_origin
 from trainer.experiment.outcome import Outcome
@@ -42,11 +43,13 @@ def train(job: Job) -> Outcome:
 
     is_balanced = config.task.get("class_weights") == "balanced"
     config.task = fitted_task(config.task, datasets["train"], data.reader.labels)
-    sizes = wanted_sizes(config.model, data.size)
+    sizes = {name: data.size(name) for name in wanted_sizes(config.model)}
+    moved = data.reader.moved if config.data.grow else None
+    growth = None if moved is None else Growth(moved, data.reader.width)
     changes = all_changes(config, origin.summary) if origin and is_resumed else []
     balanced_before = origin.summary.get("balanced_weights") if origin and is_resumed else None
     trainer = job.make_trainer(
-        _starting_model(job, sizes, is_resumed),
+        _starting_model(job, sizes, is_resumed, growth),
         components.build(config.task, "task"),
         optimizer=components.factory(config.optimizer, "optimizer"),
         scheduler=config.scheduler and components.factory(config.scheduler, "scheduler"),
@@ -63,7 +66,7 @@ def train(job: Job) -> Outcome:
         },
     )
     if config.shard:  # Only now does a model that was on `meta` have memory to load into.
-        _warm_start(job, trainer.model, is_resumed)
+        _warm_start(job, trainer.model, is_resumed, growth)
     loaders = {
         part: data.loader(dataset, is_training=part == "train")
         for part, dataset in datasets.items()
@@ -106,19 +109,20 @@ def _require_same_classes(old: list[Any] | None, new: list[Any] | None) -> None:
         )
 
 
-def _starting_model(job: Job, sizes: dict[str, int], is_resumed: bool) -> nn.Module:
+def _starting_model(job: Job, sizes: Sizes, is_resumed: bool, growth: Growth | None) -> nn.Module:
     config = job.config
     ranks = len(job.plan) if config.shard else None
     require_room(config.model, sizes, config.optimizer, job.devices[0], ranks)
     model = build_model(config.model, sizes, config.shard)
     if not config.shard:
-        _warm_start(job, model, is_resumed)
+        _warm_start(job, model, is_resumed, growth)
     return model
 
 
-def _warm_start(job: Job, model: nn.Module, is_resumed: bool) -> None:
+def _warm_start(job: Job, model: nn.Module, is_resumed: bool, growth: Growth | None) -> None:
     if job.config.checkpoint and not is_resumed:
-        Weights(model).load_state_dict(job.read_checkpoint("model")["model"])
+        weights, saved = Weights(model), job.read_checkpoint("model")["model"]
+        weights.load_state_dict(saved if growth is None else growth.widen(saved, weights))
 
 
 def _optimizers(nodes: Mapping[str, Any]) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from torch.nn.modules import module as torch_module
 
 from trainer import optim, tasks
 from trainer.backends import backend_for
+from trainer.batches import GROUP, WEIGHT
 from trainer.loop.feed import Feed
 from trainer.loop.own_code import is_patched
 from trainer.loop.settings import Settings
@@ -39,7 +40,7 @@ def obstacle(train: Feed, settings: Settings, optimization: Optimization) -> str
         if getattr(settings, name) != getattr(plain, name):
             return f"trainer.{name} is set"
     if type(module.task) not in _TASKS or is_patched(module.task):
-        return f"the task is a {type(module.task).__name__} of its own"
+        return f"the task is a {type(module.task).__name__}"
     if type(optimizer) not in _OPTIMIZERS or is_patched(optimizer):
         return "the optimizer is not trainer.optim's SGD, Adagrad or Adam"
     if optimizer.has_step_hooks():
@@ -59,6 +60,8 @@ def obstacle_in_loader(loader: Any) -> str | None:
         return "the loader is not a plain SparseLoader"
     if loader.layout == "dense" or loader.dataset.stored_targets is None or loader.is_sharded:
         return "the batches are not one sparse matrix and its targets"
+    if {WEIGHT, GROUP} & loader.dataset.stored_extras.keys():
+        return "the rows have weights or groups"
     return None
 
 

@@ -1,19 +1,42 @@
-"""Tables as columns of strings, whatever files they came from."""
+"""Tables as blocks of rows, whatever they came from. A block gives one column at a time."""
 
 import dataclasses
-import itertools
+import functools
 import unicodedata
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from trainer.errors import DataError
-from trainer.readers.columns import row_of
 from trainer.readers.files import describe, shorten
+from trainer.readers.table.texts import Texts
 
-_BATCH = 10_000
+# For each block of a column, its texts and how many training rows hold each, which may be none.
+Counted = Iterator[tuple[Texts, np.ndarray]]
+
+
+class Cells(NamedTuple):
+    """Row i holds text `codes[i]`, so that work on a text is done once for all of its rows."""
+
+    texts: Texts
+    codes: np.ndarray
+
+    @classmethod
+    def of(cls, cells: Sequence[str]) -> Self:
+        places: dict[str, int] = {}
+        codes = [places.setdefault(cell, len(places)) for cell in cells]
+        return cls(Texts([text.strip() for text in places]), np.array(codes, np.int32))
+
+    @property
+    def strings(self) -> list[str]:
+        return self.texts.strings
+
+
+class StoredBlock(NamedTuple):
+    column: Callable[[int], Cells]  # By its position in the header.
+    places: np.ndarray  # Each row's line, or its number in a file that has no lines.
 
 
 @dataclasses.dataclass
@@ -22,8 +45,7 @@ class Part:
 
     path: Path | str  # Or what the rows came in, if not a file.
     header: list[str]
-    cells: np.ndarray  # (rows, columns) of strings.
-    places: np.ndarray  # Each row's line, or its number in a file that has no lines.
+    blocks: list[StoredBlock]
     unit: str
     separator: str | None = None
 
@@ -48,33 +70,79 @@ class Part:
         return found[0]
 
 
+@dataclasses.dataclass
+class Block:
+    """Consecutive rows of one file."""
+
+    part: Part
+    stored: StoredBlock
+    rows: slice  # Of the table.
+
+    def __len__(self) -> int:
+        return len(self.stored.places)
+
+    def cells(self, name: str, optional: Collection[str] = ()) -> Cells:
+        """An `optional` column reads as empty where the file lacks it."""
+        if name in optional and not self.part.has(name):
+            return Cells(Texts([""]), np.zeros(len(self), np.int32))
+        return self.stored.column(self.part.position(name))
+
+    def locate(self, row: int | np.integer) -> str:
+        return f"{self.part.path}, {self.part.unit} {self.stored.places[row]}"
+
+    def locate_text(self, cells: Cells, code: int | np.integer) -> str:
+        return self.locate((cells.codes == code).argmax())
+
+
 class Table:
     """The rows of one or more files. A column is found by its name in each."""
 
-    def __init__(self, parts: Sequence[Part], optional: Collection[str] = ()) -> None:
-        self.optional = optional  # Columns that read as empty where a file lacks them.
-        self.parts, self.name = parts, describe([Path(part.path) for part in parts])
-        self._first_rows = np.cumsum([0, *(len(part.places) for part in parts)])
-        if not len(self):
+    def __init__(self, parts: Sequence[Part], size: int = 0) -> None:
+        """`size` is the files' bytes, by which progress is shown."""
+        self.parts, self.size = parts, size
+        self.name = describe([Path(part.path) for part in parts])
+        self.blocks: list[Block] = []
+        self._rows = 0
+        for part in parts:
+            for stored in part.blocks:
+                first, self._rows = self._rows, self._rows + len(stored.places)
+                self.blocks.append(Block(part, stored, slice(first, self._rows)))
+        if not self._rows:
             raise DataError(f"{self.name} has no rows; check that it is the right file")
 
     def __len__(self) -> int:
-        return int(self._first_rows[-1])
+        return self._rows
 
-    def column(self, name: str) -> list[str]:
-        return [cell.strip() for part in self.parts for cell in self._cells(part, name)]
+    def has(self, name: str) -> bool:
+        return all(part.has(name) for part in self.parts)
 
-    def _cells(self, part: Part, name: str) -> list[str]:
-        if name in self.optional and not part.has(name):
-            return [""] * len(part.places)
-        return part.cells[:, part.position(name)].tolist()
-
-    def locate(self, row: int) -> str:
-        number = row_of(self._first_rows, row)
-        part = self.parts[number]
-        return f"{part.path}, {part.unit} {part.places[row - self._first_rows[number]]}"
+    def cells(self, name: str) -> Iterator[str]:
+        """A column, row by row."""
+        for block in self.blocks:
+            texts, codes = block.cells(name)
+            yield from map(texts.strings.__getitem__, codes.tolist())
 
 
+@dataclasses.dataclass
+class Training:
+    """The rows of a table that its encoders are fitted on."""
+
+    table: Table
+    is_chosen: np.ndarray
+    weights: np.ndarray | None = None  # Of every row of the table.
+    optional: Collection[str] = ()
+
+    @functools.cached_property
+    def rows(self) -> int:
+        return int(np.count_nonzero(self.is_chosen))
+
+    def counted(self, name: str) -> Counted:
+        for block in self.table.blocks:
+            texts, codes = block.cells(name, self.optional)
+            yield texts, np.bincount(codes[self.is_chosen[block.rows]], minlength=len(texts))
+
+
+@functools.lru_cache(maxsize=1 << 12)
 def loose(name: str) -> str:
     return " ".join(unicodedata.normalize("NFKC", name).casefold().replace("_", " ").split())
 
@@ -82,13 +150,6 @@ def loose(name: str) -> str:
 def list_columns(header: Sequence[str]) -> str:
     more = f" and {len(header) - 50:,} more" if len(header) > 50 else ""
     return f"The columns found are {', '.join(map(shorten, header[:50]))}{more}."
-
-
-def pack(rows: Iterable[Sequence[str]], width: int) -> np.ndarray:
-    """Packed a batch at a time, because Python's strings take several times the room."""
-    rows, dtype = iter(rows), np.dtypes.StringDType()
-    batches = iter(lambda: list(itertools.islice(rows, _BATCH)), [])
-    return np.concatenate([np.empty((0, width), dtype), *(np.array(b, dtype) for b in batches)])
 
 
 def connect() -> Any:

@@ -1,274 +1,213 @@
-"""CSV and TSV files."""
+"""CSV and TSV files, a piece at a time.
 
-import contextlib
-import csv
-import dataclasses
+Arrow reads a piece in which each line is plainly one row. Python's slower reader takes the others,
+since only it can tell a row's line, and skip blank rows and repeated headers.
+"""
+
 import itertools
 import logging
-import re
-import tempfile
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainer.errors import ConfigError, DataError
-from trainer.readers.files import open_text, uncompressed_name
-from trainer.readers.table.cells import Part, connect, list_columns, loose, pack
+from trainer.errors import DataError
+from trainer.readers.files import open_text_with_position
+from trainer.readers.table.cells import loose
+from trainer.readers.table.dialect import Dialect, csv_settings, usual_separator, whole_rows
+from trainer.readers.table.header import (
+    MAX_TITLE_ROWS,
+    Record,
+    Wanted,
+    read_header,
+    separator_advice,
+)
+from trainer.readers.table.store import Sink, with_dictionaries
+from trainer.readers.table.text import ENCODING_REPAIR, Text
 
-log = logging.getLogger("trainer")
-
-MAX_CHARACTERS = 1 << 31
-MAX_CELL = 1 << 24
-MAX_TITLE_ROWS = 100
-
-_ESCAPE = re.compile(r"\\(.)", re.DOTALL)
-_NAMES_AS_R_WRITES_THEM = re.compile(r'"[^"]*"(?: "[^"]*")+\n')
-
-Record = tuple[int, list[str]]  # A row's first line, and its cells.
-
-
-@dataclasses.dataclass(frozen=True)
-class Dialect:
-    """What the user says of the files. A separator or quote of None is found from each file."""
-
-    columns: list[str]
-    encoding: str
-    separator: str | None
-    quote: str | None
-    usual_separator: str | None = None  # That of the training file.
-    keeps_backslashes: bool = False  # Where they escape nothing, as in Spark's and R's files.
+HEAD_CHARACTERS = 1 << 18
+PIECE_CHARACTERS = 1 << 24  # No more than a line's limit, or a longer line could pass.
+_ROWS_AT_ONCE = 10_000  # As Python's strings, which take several times the room.
 
 
-def read_delimited(
-    path: Path, dialect: Dialect, label: str, needed: list[str], labelled: bool
-) -> Part:
-    needed = [label] * labelled + needed
-    settings = _settings(
-        path, dialect, dialect.separator or _usual_separator(path, dialect, needed)
-    )
-    separator = settings["delimiter"]
-    advice = f"If the separator is not {separator!r}, set data.separator"
-    with contextlib.closing(_records(path, dialect, settings)) as records:
-        top = list(itertools.islice(records, MAX_TITLE_ROWS))
-        if not any(cells for _, cells in top):
-            raise DataError(f"{path} has no rows; check that it is the right file")
-        if dialect.columns:
-            header, titles = _given_header(top, dialect.columns, label, labelled)
-            start = titles
-            _refuse_stray_header(path, top[start], header, dialect.columns)
-        else:
-            titles = _find_header(path, top, needed, advice)
-            header, start = [name.strip() for name in top[titles][1]], titles + 1
-            if _has_row_names(top[start:], header):
-                header = ["", *header]
-                (log.info if separator == " " else log.warning)(
-                    f"{path}: each row has one more cell than the header, so its first is taken "
-                    "for a row number"
+def parse_delimited(path: Path, sink: Sink, dialect: Dialect, wanted: Wanted) -> None:
+    """The dialect is that of the file's head, unless a later piece shows another way of quoting."""
+    tried: list[_Guess] = []
+    while True:
+        with open_text_with_position(path, dialect.encoding, ENCODING_REPAIR) as (stream, position):
+            try:
+                return _Reading(Text(path, stream, dialect), dialect, wanted, tried).run(
+                    sink, position
                 )
-        if skipped := [line for line, cells in top[:titles] if any(cells)]:
-            log.warning(f"{path}: skipped a title, which ends on line {skipped[-1]}")
-        lines: list[int] = []
-
-        def rows() -> Iterator[list[str]]:
-            width = expected = len(header)
-            for line, cells in _data_rows(itertools.chain(top[start:], records), header, labelled):
-                if not lines:  # Some writers end every row with a separator.
-                    expected = max(width, len(cells))
-                if len(cells) != expected or "".join(cells[width:]):
-                    source = "data.columns names" if dialect.columns else "the header has"
-                    raise DataError(
-                        f"{path}, line {line}: the row has {len(cells)} cells, but {source} "
-                        f"{width}; correct the row, and quote any cell that holds the separator. "
-                        + advice
-                    )
-                lines.append(line)
-                yield cells[:width]
-
-        body = pack(rows(), len(header))
-    if lines and loose(body[-1, 0]).rstrip(":") in ("total", "totals", "grand total"):
-        log.warning(f"{path}, line {lines[-1]} is read as data; if it is a row of totals, drop it")
-    return Part(path, header, body, np.array(lines), "line", separator)
-
-
-def _usual_separator(path: Path, dialect: Dialect, needed: list[str]) -> str | None:
-    """The training file's separator, or the tab of a .tsv file, unless the header refutes it.
-
-    A file of one column, or of text with many commas, cannot show its separator by itself.
-    """
-    is_tsv = uncompressed_name(path).suffix.lower() in (".tsv", ".tab")
-    usual = "\t" if is_tsv else dialect.usual_separator
-    with contextlib.closing(_lines(path, dialect)) as lines:
-        if not dialect.columns and _NAMES_AS_R_WRITES_THEM.fullmatch(next(lines, "")):
-            return " "
-    if usual is None or dialect.columns:
-        return usual
-    wanted = set(map(loose, needed))
-    with contextlib.closing(_lines(path, dialect)) as lines:
-        top = (
-            line.replace('"', "").split(usual) for line in itertools.islice(lines, MAX_TITLE_ROWS)
-        )
-        return usual if any(wanted <= set(map(loose, cells)) for cells in top) else None
-
-
-def _settings(path: Path, dialect: Dialect, separator: str | None) -> dict[str, Any]:
-    """Arguments for `csv.reader`.
-
-    DuckDB only finds the dialect. Its own reader would take an apostrophe for a quote, and skip
-    as a title all the rows above one that has too many cells.
-    """
-    import duckdb
-
-    with tempfile.TemporaryDirectory() as folder, connect() as database:
-        copy = Path(folder, "table.csv")
-        with copy.open("w", encoding="utf-8", errors="replace") as file:
-            file.writelines(line for line in _lines(path, dialect) if not line.isspace())
-        query = (
-            "SELECT Delimiter, Quote, Escape, len(Columns) FROM sniff_csv($path, comment = '', "
-            "all_varchar = true, sample_size = -1, ignore_errors = $lenient"
-            + (", delim = $separator)" if separator else ")")
-        )
-        found = [separator or ",", '"', '"']
-        # One ragged row makes the strict search settle on a single column. The lenient one then
-        # finds the separator, so that the row can be reported.
-        for lenient in (False, True):
-            given = {"path": str(copy), "lenient": lenient}
-            given |= {"separator": separator} if separator else {}
-            with contextlib.suppress(duckdb.InvalidInputException):
-                *candidate, width = database.execute(query, given).fetchone()
-                if width > 1 or not lenient:
-                    found = candidate
-                if width > 1:
-                    break
-    separator, quote, escape = found
-    # Tab-separated files often have no quoting, and then a quotation mark is only text.
-    quote = dialect.quote or ("none" if separator == "\t" and quote != '"' else '"')
-    settings = {"delimiter": separator, "skipinitialspace": True, "strict": True}
-    if quote == "none":
-        return settings | {"quoting": csv.QUOTE_NONE, "quotechar": None}
-    if quote == separator:
-        raise ConfigError(f"data.quote and the separator are both {quote!r}; change one")
-    return settings | {"quotechar": quote, "escapechar": "\\" if escape == "\\" else None}
-
-
-def _lines(path: Path, dialect: Dialect) -> Generator[str, None, None]:
-    repair = ", or set data.encoding (Excel on Windows writes cp1252 or utf-16)"
-    with open_text(path, dialect.encoding, repair) as text:
-        total, size = 0, path.stat().st_size
-        for number, line in enumerate(iter(lambda: text.readline(MAX_CELL), ""), 1):
-            total += len(line)
-            if "\0" in line:
-                raise DataError(
-                    f"{path}, line {number} holds a NUL character, so it is not {dialect.encoding} "
-                    f"text; save it as CSV in that encoding{repair}"
-                )
-            if len(line) == MAX_CELL or max(total, size) > MAX_CHARACTERS:
-                raise DataError(
-                    f"{path} is beyond the limits for a table, which are {MAX_CHARACTERS:,} "
-                    f"characters in all and {MAX_CELL:,} on a line; convert it to LIBSVM"
-                )
-            yield line
-
-
-def _records(
-    path: Path, dialect: Dialect, settings: dict[str, Any]
-) -> Generator[Record, None, None]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL))
-    guessed_quote = settings["delimiter"] == "\t" and dialect.quote is None
-    with contextlib.closing(_lines(path, dialect)) as lines:
-        is_escaped = settings.get("escapechar") and dialect.keeps_backslashes
-        texts = _with_backslashes_kept(lines, settings) if is_escaped else lines
-        reader, line = csv.reader(texts, **settings), 1
-        try:
-            for cells in reader:
-                if guessed_quote and any("\t" in cell and "\n" in cell for cell in cells):
-                    raise DataError(
-                        f"{path}, line {line}: quotation marks enclose what may be several rows. "
-                        "If they are only text, set data.quote=none; if not, data.quote=double"
-                    )
-                yield line, cells
-                line = reader.line_num + 1
-        except csv.Error as error:
-            raise DataError(
-                f"{path}, line {line}: the quoting is broken ({error}); close the quotation and "
-                "double any quotation mark inside it. If they are only text, set data.quote=none. "
-                f"If the separator is not {settings['delimiter']!r}, set data.separator"
-            ) from None
-
-
-def _with_backslashes_kept(lines: Iterable[str], settings: dict[str, Any]) -> Iterator[str]:
-    """Python's reader would drop one that stands before an ordinary character."""
-    special = ("\\", "\n", settings["quotechar"], settings["delimiter"])
-    for line in lines:
-        yield _ESCAPE.sub(lambda found: found[0] if found[1] in special else "\\" + found[0], line)
-
-
-def _find_header(path: Path, top: list[Record], needed: list[str], advice: str) -> int:
-    """The position of the first row that names all the needed columns."""
-    wanted = {loose(name): name for name in needed}
-    missing = [wanted.keys() - set(map(loose, cells)) for _, cells in top]
-    best = min(range(len(top)), key=lambda at: (len(missing[at]), len(top[at][1]) < 2, at))
-    if not missing[best]:
-        return best
-    names = ", ".join(repr(name) for key, name in wanted.items() if key in missing[best])
-    problem = (
-        f"{path} has no column {names}" if all(needed) else f"data.label is not set for {path}"
-    )
-    raise DataError(
-        f"{problem}. {list_columns(top[best][1])} If the file has no header, name its columns "
-        f"as in 'data.columns=[label,text]'. {advice}"
-    )
-
-
-def _has_row_names(rows: list[Record], header: list[str]) -> bool:
-    """R's write.table starts each row with its name, for which the header has no cell."""
-    filled = [cells for _, cells in rows if cells]
-    names = {cells[0] for cells in filled}
-    are_longer = all(len(cells) == len(header) + 1 for cells in filled)
-    are_numbered = len(names) == len(filled) and all(map(str.isdigit, names))
-    return are_longer and are_numbered and any(cells[-1] for cells in filled)
-
-
-def _given_header(
-    top: list[Record], columns: list[str], label: str, labelled: bool
-) -> tuple[list[str], int]:
-    """The names of a file with no header, and the number of title rows."""
-    widths = [len(cells) for _, cells in top]
-    if not labelled and len(columns) not in widths and len(columns) - 1 in widths:
-        columns = [name for name in columns if loose(name) != loose(label)]
-    titles = next((at for at, width in enumerate(widths) if width > 1), 0)
-    return columns, titles if len(columns) > 1 else 0
-
-
-def _refuse_stray_header(path: Path, first: Record, header: list[str], columns: list[str]) -> None:
-    """A header that repeats `header` is skipped. Any other would be read as a row."""
-    line, cells = first
-    is_skipped = len(header) > 1 and list(map(loose, cells)) == list(map(loose, header))
-    words = {loose(word) for cell in cells for word in re.split("[,;|\t]", cell)}
-    if words and words <= set(map(loose, columns)) and not is_skipped:
-        raise DataError(
-            f"{path}, line {line} looks like a header ({', '.join(cells)}), but data.columns says "
-            "that there is none; set data.columns=null, or drop that line"
-        )
-
-
-def _data_rows(records: Iterable[Record], header: list[str], labelled: bool) -> Iterator[Record]:
-    """The records without repeated headers and blank rows.
-
-    A prediction is owed for each row, so there a row of empty cells stays. In a file of one
-    column that is a blank line, which counts unless only blank lines follow it.
-    """
-    names = list(map(loose, header))
-    blank_lines: list[Record] = []
-    for line, cells in records:
-        if not "".join(cells).strip():
-            if labelled or len(cells) < len(header):
-                if not labelled and len(header) == 1:
-                    blank_lines.append((line, [""]))
+            except _QuotedOtherwise:
                 continue
-        elif loose(cells[0]) == names[0] and list(map(loose, cells)) == names and len(names) > 1:
-            continue
-        yield from blank_lines
-        blank_lines.clear()
-        yield line, cells
+
+
+class _Guess(NamedTuple):
+    settings: dict[str, Any]
+    has_seen_quotes: bool
+
+
+class _QuotedOtherwise(Exception):
+    """The file must be read again, by the latest guess."""
+
+
+class _Reading:
+    """One pass over the file. It goes by the last of the guesses `tried`, and adds its own."""
+
+    def __init__(self, text: Text, dialect: Dialect, wanted: Wanted, tried: list[_Guess]) -> None:
+        self.text, self.dialect, self.wanted, self.tried = text, dialect, wanted, tried
+        _, self.head = text.read(HEAD_CHARACTERS)
+        if not tried:
+            sample = self.head if len(self.head) < HEAD_CHARACTERS else whole_rows(self.head)
+            usual = usual_separator(text.path, self.head, dialect, wanted.names)
+            settings = csv_settings(sample, dialect, dialect.separator or usual)
+            tried.append(_Guess(settings, '"' in sample))
+        self.settings, self.has_seen_quotes = tried[-1]
+        self.separator = self.settings["delimiter"]
+        self.width = 0  # Of the rows. Some writers end each with a separator.
+        self.blank_lines: list[Record] = []
+
+    def run(self, sink: Sink, position: Callable[[], int]) -> None:
+        path, parsed = self.text.path, sink.begin()
+        records = self.text.records(1, self.head, self.settings, at_least=MAX_TITLE_ROWS)
+        top = list(itertools.islice(records, MAX_TITLE_ROWS))
+        header = read_header(path, top, self.dialect.columns, self.wanted, self.separator)
+        self.header = parsed.header = header.names
+        parsed.separator, parsed.notices = self.separator, header.notices
+
+        first = self._from_records(itertools.chain(top[header.start :], records))
+        last = None
+        for columns, lines in itertools.chain([first], self._later_pieces()):
+            if len(lines):
+                sink.add(columns, lines, position())
+                last = columns[0][-1].as_py(), lines[-1]
+        if last and loose(last[0]).rstrip(":") in ("total", "totals", "grand total"):
+            notice = f", line {last[1]} is read as data; if it is a row of totals, drop it"
+            parsed.notices.append((logging.WARNING, notice))
+
+    def _later_pieces(self) -> Iterator[tuple[list[Any], np.ndarray]]:
+        while True:
+            first, piece = self.text.read(PIECE_CHARACTERS)
+            if not piece:
+                return
+            if not self.has_seen_quotes and '"' in piece:
+                self._reconsider(piece)
+            if columns := self._plain_columns(piece):
+                yield columns, first + np.arange(len(columns[0]))
+                continue
+            try:
+                yield self._from_records(self.text.records(first, piece, self.settings))
+            except DataError:
+                self._reconsider(piece)
+                raise
+
+    def _reconsider(self, piece: str) -> None:
+        sample = whole_rows(self.head) + whole_rows(piece)
+        settings = csv_settings(sample, self.dialect, self.separator)
+        self.has_seen_quotes |= '"' in sample
+        if all(settings != guess.settings for guess in self.tried):
+            self.tried.append(_Guess(settings, self.has_seen_quotes))
+            raise _QuotedOtherwise
+
+    def _plain_columns(self, piece: str) -> list[Any] | None:
+        if len(self.header) < 2 or not self.width:
+            return None
+        columns = _read_plain_lines(piece, self.settings, self.width)
+        if columns is None or _may_skip_a_row(columns, self.header):
+            return None
+        beyond = [column.dictionary.to_pylist() for column in columns[len(self.header) :]]
+        return columns[: len(self.header)] if all(each == [""] for each in beyond) else None
+
+    def _from_records(self, records: Iterable[Record]) -> tuple[list[Any], np.ndarray]:
+        import pyarrow as pa
+
+        rows, lines, chunks = self._data_rows(records), [], [pa.array([], pa.string())]
+        while taken := list(itertools.islice(rows, _ROWS_AT_ONCE)):
+            lines += [line for line, _ in taken]
+            chunks.append(pa.array([cell for _, cells in taken for cell in cells], pa.string()))
+        cells, starts = pa.concat_arrays(chunks), np.arange(len(lines)) * self.width
+        return [cells.take(starts + at) for at in range(len(self.header))], np.array(lines)
+
+    def _data_rows(self, records: Iterable[Record]) -> Iterator[Record]:
+        """The records without repeated headers and blank rows.
+
+        A prediction is owed for each row, so there a row of empty cells stays. In a file of one
+        column that is a blank line, which counts unless only blank lines follow it.
+        """
+        names, labelled = list(map(loose, self.header)), self.wanted.labelled
+        for line, cells in records:
+            if not "".join(cells).strip():
+                if labelled or len(cells) < len(names):
+                    if not labelled and len(names) == 1:
+                        self.blank_lines.append((line, [""]))
+                    continue
+            elif len(names) > 1 and loose(cells[0]) == names[0] and [*map(loose, cells)] == names:
+                continue
+            for record in (*self.blank_lines, (line, cells)):
+                self._require_width(*record)
+                yield record
+            self.blank_lines.clear()
+
+    def _require_width(self, line: int, cells: list[str]) -> None:
+        named = len(self.header)
+        self.width = self.width or max(named, len(cells))
+        if len(cells) != self.width or "".join(cells[named:]):
+            source = "data.columns names" if self.dialect.columns else "the header has"
+            raise DataError(
+                f"{self.text.path}, line {line}: the row has {len(cells)} cells, but {source} "
+                f"{named}; correct the row, and quote any cell that holds the separator. "
+                + separator_advice(self.separator)
+            )
+
+
+def _read_plain_lines(piece: str, settings: dict[str, Any], width: int) -> list[Any] | None:
+    """The columns with their dictionaries, or None unless each line is a row of `width` cells."""
+    import pyarrow as pa
+    import pyarrow.csv
+
+    separator, quote = settings["delimiter"], settings["quotechar"]
+    marks = separator + (quote or "")
+    if separator == " " or not marks.isascii() or piece.startswith("\ufeff"):
+        return None
+    if settings.get("escapechar") and "\\" in piece:
+        return None
+    if quote and quote in piece and not _quotes_whole_cells(piece, separator, quote):
+        return None
+    content, names = piece.encode(errors="replace"), list(map(str, range(width)))
+    try:
+        table = pa.csv.read_csv(
+            pa.py_buffer(content),
+            pa.csv.ReadOptions(column_names=names),
+            pa.csv.ParseOptions(
+                delimiter=separator, quote_char=quote or False, ignore_empty_lines=False
+            ),
+            pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+        )
+    except pa.ArrowInvalid:  # Also for a line of over a megabyte.
+        return None
+    return with_dictionaries(table.columns)
+
+
+def _quotes_whole_cells(piece: str, separator: str, quote: str) -> bool:
+    """And none that goes over a line's end. Elsewhere Arrow is more lenient than Python."""
+    import pyarrow.compute
+
+    s, q = (f"\\x{ord(mark):02x}" for mark in (separator, quote))
+    cell = f"(?:{q}(?:[^{q}\\n]|{q}{q})*{q}|[^{q}{s}\\n]*)"
+    return pyarrow.compute.match_substring_regex(piece, f"^{cell}(?:[{s}\\n]{cell})*$").as_py()
+
+
+def _may_skip_a_row(columns: list[Any], header: list[str]) -> bool:
+    """Whether one seems to be blank or to repeat the header."""
+    is_blank = is_header = np.ones(len(columns[0]), bool)
+    # The column with the fewest texts comes first, and nearly always settles it.
+    named = zip(columns, map(loose, header), strict=False)
+    for column, name in sorted(named, key=lambda pair: len(pair[0].dictionary)):
+        texts = np.array(list(map(loose, column.dictionary.to_pylist())), object)
+        codes = column.indices.to_numpy()
+        is_blank, is_header = is_blank & (texts == "")[codes], is_header & (texts == name)[codes]
+        if not (is_blank.any() or is_header.any()):
+            return False
+    return True

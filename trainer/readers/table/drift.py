@@ -1,13 +1,27 @@
 """How later rows differ from those that the encoding was fitted on."""
 
+import dataclasses
 import logging
 from typing import Any
+
+import numpy as np
 
 log = logging.getLogger("trainer")
 
 _LARGE_SHARE = 0.2
-_LARGE_SHIFT = 3.0  # In standard deviations.
+LARGE_SHIFT = 3.0  # In standard deviations.
 _COLUMNS_SHOWN = 10
+
+
+@dataclasses.dataclass
+class Seen:
+    """What one encoder has met, in rows."""
+
+    is_judged: bool  # If not, only missing numbers are counted.
+    empty: int = 0
+    unseen: int = 0
+    medians: list[float] = dataclasses.field(default_factory=list)  # Of each block's numbers.
+    counts: list[int] = dataclasses.field(default_factory=list)  # Of those numbers.
 
 
 class Drift:
@@ -18,19 +32,19 @@ class Drift:
         self._empty: dict[str, int] = {}
         self._shifts: dict[str, float] = {}
 
-    def note_unseen(self, column: str, rows: int) -> None:
-        self._unseen[column] = min(rows, self._unseen.get(column, rows))
-
-    def note_empty(self, column: str, rows: int, usual_share: float | None) -> None:
+    def note(self, column: str, seen: Seen, usually_empty: float | None) -> None:
         """An older checkpoint lacks the usual share, so there only a wholly empty column counts."""
-        is_wholly_empty = rows == self.rows and usual_share != 1
-        has_grown = usual_share is not None and rows / self.rows >= usual_share + _LARGE_SHARE
+        self._unseen[column] = min(seen.unseen, self._unseen.get(column, seen.unseen))
+        is_wholly_empty = seen.empty == self.rows and usually_empty != 1
+        has_grown = usually_empty is not None and (
+            seen.empty / self.rows >= usually_empty + _LARGE_SHARE
+        )
         if is_wholly_empty or has_grown:
-            self._empty[column] = rows
-
-    def note_shift(self, column: str, median: float) -> None:
-        if abs(median) > _LARGE_SHIFT:
-            self._shifts[column] = median
+            self._empty[column] = seen.empty
+        if any(abs(median) > LARGE_SHIFT for median in seen.medians):
+            median = np.quantile(seen.medians, 0.5, method="inverted_cdf", weights=seen.counts)
+            if abs(median) > LARGE_SHIFT:
+                self._shifts[column] = float(median)
 
     def keep_only_news(self, told: set[tuple[str, str]]) -> None:
         """Drop the findings that are in `told`, and add the others to it."""

@@ -2,14 +2,14 @@
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
 import numpy as np
 
 from trainer.errors import DataError
-from trainer.readers.table.cells import Part, loose, pack
+from trainer.readers.table.cells import Cells, Part, StoredBlock
 
 
 def has_named_columns(rows: Any) -> bool:
@@ -22,28 +22,24 @@ def has_named_columns(rows: Any) -> bool:
     return is_a_dict or hasattr(rows, "columns") or hasattr(rows, "column_names")
 
 
-def read_frame(rows: Any, needed: Sequence[str], decimal: str) -> Part:
-    """Only the `needed` columns are converted; the others are empty."""
-    wanted = set(map(loose, needed))
+def read_frame(rows: Any, decimal: str) -> Part:
+    """A column is converted only when it is asked for."""
     found = _columns(rows)
     lengths = {len(column) for _, column in found}
     if len(lengths) > 1:
         raise DataError(f"the columns have {sorted(lengths)} values; give each one for each row")
     count = lengths.pop() if lengths else len(rows)
-    cells = [
-        [cell_text(value, decimal) for value in _values(column)]
-        if loose(name) in wanted
-        else [""] * count
-        for name, column in found
-    ]
-    header = [name for name, _ in found]
-    packed = pack(zip(*cells, strict=True), len(header))
-    return Part(f"the {type(rows).__name__}", header, packed, np.arange(count), "row")
+
+    def column(position: int) -> Cells:
+        return Cells.of([cell_text(value, decimal) for value in _values(found[position][1])])
+
+    blocks = [StoredBlock(column, np.arange(count))] if count else []
+    return Part(f"the {type(rows).__name__}", [name for name, _ in found], blocks, "row")
 
 
 def _columns(rows: Any) -> list[tuple[str, Any]]:
     if isinstance(rows, Mapping) or getattr(rows, "ndim", None) == 1:
-        are_columns = all(np.ndim(value) > 0 for _, value in rows.items())
+        are_columns = all(_is_a_column(value) for _, value in rows.items())
         return [(str(name), value if are_columns else [value]) for name, value in rows.items()]
     if isinstance(rows, list | tuple):
         names = dict.fromkeys(name for row in rows for name in row)
@@ -59,7 +55,14 @@ def _columns(rows: Any) -> list[tuple[str, Any]]:
     return [(str(name), column) for name, column in rows.items()] + indices
 
 
+def _is_a_column(value: Any) -> bool:
+    is_one_value = isinstance(value, str | bytes | set | Mapping) or getattr(value, "ndim", 1) == 0
+    return hasattr(value, "__len__") and not is_one_value
+
+
 def _values(column: Any) -> Any:
+    if type(column) is list:
+        return column
     methods = [name for name in ("to_pylist", "to_list", "tolist") if hasattr(column, name)]
     values = getattr(column, methods[0])() if methods else column
     dtype = getattr(column, "dtype", getattr(column, "type", None))
@@ -80,6 +83,6 @@ def cell_text(value: Any, decimal: str = ".") -> str:
         return ""
     if isinstance(value, float | np.floating | Decimal):
         return "" if math.isnan(value) else with_mark(str(value), decimal)
-    if isinstance(value, list | tuple | np.ndarray):
+    if isinstance(value, list | tuple | set | np.ndarray):
         return json.dumps([cell_text(item) for item in value], ensure_ascii=False)
     return value.decode(errors="replace") if isinstance(value, bytes) else str(value)

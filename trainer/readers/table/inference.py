@@ -1,6 +1,7 @@
 """A column's role from its cells. Where the guess is unsafe, it says so and gives the override."""
 
 import collections
+import itertools
 import logging
 import re
 import shlex
@@ -10,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from trainer.readers.labels import MISSING
-from trainer.readers.table.cells import Table
-from trainer.readers.table.values import NO_NUMBER, is_infinite, is_number, marks
+from trainer.readers.table.cells import Table, Training
+from trainer.readers.table.values import NO_NUMBER, is_infinite, is_number, list_items, marks
 
 log = logging.getLogger("trainer")
 
@@ -31,23 +32,24 @@ _ID_NAME = re.compile(
     r"(?i:(?:^|[\W_])(?:id|code|zip|postcode|user|item|movie|sku)$|^(?:user|item|movie)id$)"
     r"|[a-z](?:Id|ID)$"
 )
+_MOST_TEXTS = 10_000  # A column that has more is judged by this many rows, spread evenly.
 _FEWEST_TO_COUNT = 10  # Fewer numbers in a row may well be a coincidence.
 
 
 class Column:
-    def __init__(self, table: Table, name: str, training: np.ndarray, decimal: str) -> None:
-        self.table, self.name, self.decimal = table, name, decimal
-        self.cells = table.column(name)
-        self.counts = collections.Counter(self.cells[row] for row in training)
+    def __init__(self, training: Training, name: str, decimal: str, rules: int) -> None:
+        self.table, self.name, self.decimal, self.rules = training.table, name, decimal, rules
+        self.counts = _count_cells(training, name, _MOST_TEXTS if rules > 1 else training.rows)
         self.filled = {c: n for c, n in self.counts.items() if c.casefold() not in NO_NUMBER}
 
-    def infer_role(self, rules: int) -> str:
-        role = self._role_by_cells(rules)
+    def infer_role(self) -> str:
+        role = self._role_by_cells(self.rules)
         if role == "ignore":
             return role
         if kind := self._unfit_kind():
-            if rules > 1:
-                self._warn(f"holds {kind}, so it is left out. To use it all the same", role)
+            if self.rules > 1:
+                fitting = "multi" if self._share(lambda cell: cell[0] == "[") > 0.9 else role
+                self._warn(f"holds {kind}, so it is left out. To use it all the same", fitting)
                 return "ignore"
             self._warn(f"holds {kind}, and is read as {role}. To leave it out", "ignore")
         elif role == "numeric":
@@ -97,9 +99,11 @@ class Column:
         return None
 
     def _counts_rows(self) -> bool:
-        if len(self.cells) < _FEWEST_TO_COUNT or self.cells[0] not in ("0", "1"):
+        cells = self.table.cells(self.name)
+        first = next(cells)
+        if len(self.table) < _FEWEST_TO_COUNT or first not in ("0", "1"):
             return False
-        return all(cell == str(n) for n, cell in enumerate(self.cells, int(self.cells[0])))
+        return all(cell == str(n) for n, cell in enumerate(cells, int(first) + 1))
 
     def _doubt_numbers(self) -> None:
         if self._counts_rows():
@@ -120,7 +124,7 @@ class Column:
             )
         elif self._share(_DATE.fullmatch) > 0.9:
             self._warn("holds dates, and no later one will be known. To leave it out", "ignore")
-        elif self._share(_UNSPACED.search) > 0.5 and len(self.filled) > len(self.cells) / 2:
+        elif self._share(_UNSPACED.search) > 0.5 and len(self.filled) > self.counts.total() / 2:
             self._warn("may be text with no spaces. If so, set data.char_ngrams and", "text")
         elif pair := self._merged_pair():
             self._warn(f"has {pair}, which count as one category. To keep them apart", "id")
@@ -142,6 +146,29 @@ class Column:
         log.warning(f"{self.table.name}: the column {self.name!r} {finding}{joint}add {override}")
 
 
+def _count_cells(training: Training, name: str, most: int) -> collections.Counter[str]:
+    counts = collections.Counter[str]()
+    for texts, repeats in training.counted(name):
+        distinct = int(np.count_nonzero(repeats))
+        if distinct <= most:
+            for text, rows in zip(texts.strings, repeats.tolist(), strict=True):
+                if rows:
+                    counts[text] += rows
+        if max(len(counts), distinct) > most:
+            return _count_sample(training, name, most)
+    return counts
+
+
+def _count_sample(training: Training, name: str, rows: int) -> collections.Counter[str]:
+    counts, step = collections.Counter[str](), -(-training.rows // rows)
+    for block in training.table.blocks:
+        texts, codes = block.cells(name)
+        counts.update(
+            texts.strings[code] for code in codes[training.is_chosen[block.rows]][::step].tolist()
+        )
+    return counts
+
+
 def _has_odd_case(cell: str) -> bool:
     is_ordinary = cell in (cell.lower(), cell.upper(), cell.title(), cell.capitalize())
     return not is_ordinary or any(map(str.isdigit, cell))
@@ -149,7 +176,7 @@ def _has_odd_case(cell: str) -> bool:
 
 def warn_of_script(table: Table, name: str, rules: int, has_characters: bool) -> None:
     """Of text whose words would not be found."""
-    sample = table.column(name)[:1000]
+    sample = list(itertools.islice(table.cells(name), 1000))
     if not has_characters and sum(bool(_UNSPACED.search(c)) for c in sample) > len(sample) / 5:
         log.warning(
             f"{table.name}: the column {name!r} seems to be written without spaces, so it has no "
@@ -161,6 +188,15 @@ def warn_of_script(table: Table, name: str, rules: int, has_characters: bool) ->
         log.warning(
             f"{table.name}: the words in {name!r} are cut at their vowel signs. For a new model, "
             "set data.rules=2"
+        )
+
+
+def warn_of_unsplit_lists(table: Table, name: str) -> None:
+    sample = list(itertools.islice(table.cells(name), 1000))
+    if any(" " in cell for cell in sample) and all(len(list_items(c, None)) < 2 for c in sample):
+        log.warning(
+            f"{table.name}: the lists in {name!r} seem to have one item each. If spaces separate "
+            "them, add \"data.list_separator=' '\""
         )
 
 

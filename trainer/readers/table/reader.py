@@ -3,43 +3,49 @@
 import codecs
 import dataclasses
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import scipy.sparse
 
 from trainer.errors import ConfigError, DataError, require_extra
 from trainer.notices import Notices
 from trainer.readers import options
 from trainer.readers.base import Reader, SplitOnce
+from trainer.readers.files import Source, find_files
 from trainer.readers.labels import Labels
-from trainer.readers.table.cells import Table, loose
-from trainer.readers.table.delimited import Dialect, read_delimited
+from trainer.readers.table import inference, targets
+from trainer.readers.table.cells import Table, Training, loose
+from trainer.readers.table.delimited import parse_delimited
+from trainer.readers.table.dialect import Dialect
 from trainer.readers.table.drift import Drift
-from trainer.readers.table.encoders import Numeric, Terms
+from trainer.readers.table.encoding import Encoding
 from trainer.readers.table.frames import has_named_columns, read_frame
-from trainer.readers.table.inference import warn_of_partitions, warn_of_script
-from trainer.readers.table.parquet import read_parquet
+from trainer.readers.table.header import Wanted
+from trainer.readers.table.numbers import Buckets, Numeric
+from trainer.readers.table.parquet import parse_parquet
 from trainer.readers.table.roles import Roles
+from trainer.readers.table.store import Sink, open_table
+from trainer.readers.table.terms import Analyzer
 from trainer.sparse import SparseDataset, SparseRows
 
 log = logging.getLogger("trainer")
 
 MAX_NGRAM = 10
+MAX_BUCKETS = 10_000
 _FEWEST_TO_JUDGE = 20  # Rows in memory. A server that scores one at a time must not warn of each.
 _QUOTES = {"double": '"', "single": "'"}
 
 
 class TableReader(Reader):
-    """CSV, TSV or Parquet. The features are the numbers, then the categories, then the text."""
+    """CSV, TSV or Parquet, parsed once into a mapped cache."""
 
     format = "table"
     fitted_options = (
         *Reader.fitted_options,
         *("numeric", "categorical", "text", "ignore", "roles"),
-        *("ngrams", "char_ngrams", "min_count"),
+        *("ngrams", "char_ngrams", "min_count", "buckets", "list_separator"),
     )
 
     def __init__(
@@ -65,10 +71,18 @@ class TableReader(Reader):
         roles: Mapping[str, str] | None = None,
         classes: Sequence[Any] | None = None,
         rules: int = 1,
+        weight: str | None = None,
+        group: str | None = None,
+        keep: Sequence[str] | None = None,
+        buckets: int = 16,
+        list_separator: str | None = None,
+        by_field: bool = False,
     ) -> None:
         super().__init__(labels, weighting, hash_features, classes, rules)
-        require_extra("tables", "data=table", "duckdb", "scikit-learn")
-        self.label = "" if label is None else options.names("label", [label])[0]
+        require_extra("tables", "data=table", "duckdb", "pyarrow", "scikit-learn")
+        self.label = options.name("label", label)
+        self.weight, self.group = options.name("weight", weight), options.name("group", group)
+        self.keep = options.names("keep", keep)
         lists = {"ignore": ignore, "numeric": numeric, "categorical": categorical, "text": text}
         self._roles = Roles(lists, roles)
         quote = options.character("quote", quote, "none", *_QUOTES)
@@ -89,8 +103,9 @@ class TableReader(Reader):
                 f"data.min_count={min_count} needs a vocabulary, which data.hash_features does "
                 "not keep; give one of them"
             )
-        self._numbers: list[Numeric] = []
-        self._terms: list[Terms] = []
+        self._buckets = options.whole_number("buckets", buckets, 2, MAX_BUCKETS) or 2
+        self._list_separator = options.character("list_separator", list_separator)
+        self._encoding = Encoding(self.hash_features, bool(by_field), self.rules)
         self._training_separator: str | None = None
         self._optional: list[str] = []  # Columns that further training has gone without.
         self._notices = Notices()
@@ -101,75 +116,117 @@ class TableReader(Reader):
         if not has_named_columns(matrix):
             return super().encode(matrix)
         self._require_fitted()
-        part = read_frame(matrix, self._used_columns(), self._decimal)
-        if not len(part.places):
+        part = read_frame(matrix, self._decimal)
+        if not part.blocks:
             return super()._dataset(SparseRows.from_scipy(np.empty((0, self.width))), None)
-        table = Table([part], self._optional)
-        return self._dataset(
-            self._later_features(table, is_a_sample=len(table) < _FEWEST_TO_JUDGE), None
-        )
+        table = Table([part])
+        return self._dataset(self._features(table, len(table) < _FEWEST_TO_JUDGE), None)
+
+    def read_with_kept(
+        self, source: Source, *, labelled: bool
+    ) -> tuple[SparseDataset, dict[str, Iterator[str]]]:
+        """As `read`, and the cells of each column in `keep`."""
+        self._require_fitted()
+        table = self._open_later(find_files(source), labelled)
+        for part in table.parts:
+            for name in self.keep:
+                part.position(name)
+        dataset = self._dataset(self._features(table), self._labels(table) if labelled else None)
+        return dataset, {name: table.cells(name) for name in self.keep}
+
+    def prepare_to_serve(self) -> None:
+        """Do now what the first rows would wait for."""
+        nothing = read_frame([dict.fromkeys(self._encoding.columns)], self._decimal)
+        self._encoding.encode(Table([nothing]), self._decimal, (), None)
+
+    def fields(self) -> list[int]:
+        if self._encoding.is_mixed:
+            raise ConfigError(
+                "the model asks for fields, but this encoding hashes all columns into one range; "
+                "fit it with data.by_field=true"
+            )
+        return self._encoding.fields()
+
+    def name_of(self, feature: int) -> str:
+        return self._encoding.name_of(feature)
 
     def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
         self._training_separator, self._optional = None, []
         table = self._open(files, self._roles.listed, labelled=True)
         self._training_separator = table.parts[0].separator
-        warn_of_partitions(table)
-        labels = self._labels(table)
-        training, _ = split(len(table), labels)
-        self._make_encoders(table, training)
-        for number in self._numbers:
-            number.fit(table, training, self._decimal)
-        for terms in self._terms:
-            terms.fit(table, training, self._min_count)
-        if not self._numbers and not any(terms.width for terms in self._terms):
+        inference.warn_of_partitions(table)
+        labels = self._labels(table, is_training=True)
+        self._fit_encoding(self._training(table, labels, split))
+        if not any(encoder.width for encoder in self._encoding.encoders):
             raise DataError(
                 f"{table.name} gives no features; it needs a column of numbers, categories or "
                 f"words beside the label {self.label!r}"
             )
-        return self._features(table, Drift(len(table))), labels
+        return self._encoding.encode(table, self._decimal, (), None), labels
 
-    def _make_encoders(self, table: Table, training: np.ndarray) -> None:
-        roles = self._roles.assign(table, self.label, training, self._decimal, self.rules)
-        self._numbers = [Numeric(name) for name in roles["numeric"]]
-        kinds: list[tuple[str, str, Sequence[int]]] = []
-        kinds += [(name, "category", (1, 1)) for name in roles["categorical"]]
-        kinds += [(name, "id", (1, 1)) for name in roles["id"]]
-        kinds += [(name, *kind) for name in roles["text"] for kind in self._analyzers.items()]
-        self._terms = [Terms(*kind, self._buckets(), self.rules) for kind in kinds]
+    def _training(self, table: Table, labels: Labels, split: SplitOnce) -> Training:
+        is_chosen = np.zeros(len(table), bool)
+        is_chosen[split(len(table), labels)[0]] = True
+        return Training(table, is_chosen, labels.weights, self._optional)
+
+    def _fit_encoding(self, training: Training) -> None:
+        keyed = {"label": self.label} | ({"weight": self.weight} if self.weight else {})
+        roles = self._roles.assign(training, keyed, self.group, self._decimal, self.rules)
+        encoding = Encoding(self.hash_features, self._encoding.by_field, self.rules)
+        encoding.numbers = [Numeric(name) for name in roles["numeric"]]
+        encoding.numbers += [Numeric(name, is_log=True) for name in roles["log"]]
+        encoding.buckets = [Buckets(name) for name in roles["buckets"]]
+        by_role = {
+            "categorical": [Analyzer("category")],
+            "id": [Analyzer("id")],
+            "multi": [Analyzer("multi", separator=self._list_separator)],
+            "text": list(map(Analyzer, self._analyzers, self._analyzers.values())),
+        }
+        analyzers = [
+            (name, each) for role in by_role for name in roles[role] for each in by_role[role]
+        ]
         for name in roles["text"]:
-            warn_of_script(table, name, self.rules, "char_wb" in self._analyzers)
+            inference.warn_of_script(training.table, name, self.rules, "char_wb" in self._analyzers)
+        for name in () if self._list_separator else roles["multi"]:
+            inference.warn_of_unsplit_lists(training.table, name)
+        encoding.fit(training, analyzers, self._decimal, self._min_count, self._buckets)
+        self._encoding = encoding
 
     def _read(self, files: list[Path], labelled: bool) -> tuple[SparseRows, Labels | None]:
-        needed = [name for name in self._used_columns() if name not in self._optional]
-        table = self._open(files, needed, labelled)
-        return self._later_features(table), self._labels(table) if labelled else None
+        table = self._open_later(files, labelled)
+        return self._features(table), self._labels(table) if labelled else None
 
     def _read_further(self, files: list[Path]) -> tuple[SparseRows, Labels]:
+        table = self._open_further(files)
+        return self._features(table), self._labels(table, is_training=True)
+
+    def _grow(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels, np.ndarray]:
+        table = self._open_further(files)
+        labels = self._labels(table, is_training=True)
+        moved = self._encoding.grow(self._training(table, labels, split), self._min_count)
+        return self._features(table), labels, moved
+
+    def _open_further(self, files: list[Path]) -> Table:
         """A column that has gone is read as empty, and later files may then lack it too."""
-        table, used = self._open(files, [], labelled=True), self._used_columns()
-        if loose(self.label) in map(loose, used):
-            raise ConfigError(
-                f"data.label={self.label} is a feature of the checkpoint's model, which would see "
-                "the answer. Train a new model for that label, without checkpoint="
-            )
-        known = set(map(loose, [*used, self.label, ""]))
+        table, used = self._open(files, [], labelled=True), self._encoding.columns
+        for key, name in (("label", self.label), ("weight", self.weight)):
+            if loose(name) in map(loose, used):
+                raise ConfigError(
+                    f"data.{key}={name} is a feature of the checkpoint's model, which would see "
+                    f"the answer. Train a new model for that {key}, without checkpoint="
+                )
+        known = set(map(loose, [*used, self.label, self.weight, self.group, ""]))
         if unused := [name for name in table.parts[0].header if loose(name) not in known]:
             log.info(f"{table.name}: the columns {unused} are not used, as the model lacks them")
-        gone = {name for name in used for part in table.parts if not part.has(name)}
-        if gone != set(used):  # If all have, it is the wrong file, and reading it says so.
-            table.optional = self._optional = sorted(gone.union(self._optional))
-            if gone:
-                log.warning(
-                    f"{table.name} lacks the columns {sorted(gone)}, so they count as empty"
-                )
-        return self._later_features(table), self._labels(table)
+        gone = {name for name in used if not table.has(name)}
+        if gone and gone != set(used):  # If all have, it is the wrong file, and reading it says so.
+            self._optional = sorted(gone.union(self._optional))
+            log.warning(f"{table.name} lacks the columns {sorted(gone)}, so they count as empty")
+        return table
 
-    def _used_columns(self) -> list[str]:
-        return [number.column for number in self._numbers] + [t.column for t in self._terms]
-
-    def _later_features(self, table: Table, is_a_sample: bool = False) -> SparseRows:
+    def _features(self, table: Table, is_a_sample: bool = False) -> SparseRows:
         drift = Drift(len(table))
-        rows = self._features(table, drift)
+        rows = self._encoding.encode(table, self._decimal, self._optional, drift)
         if is_a_sample:
             drift.keep_only_news(self._drifted)
         drift.report(table.name)
@@ -193,21 +250,20 @@ class TableReader(Reader):
             "label": self.label,
             "separator": self._training_separator,
             "optional": list(self._optional),
-            "numeric": [number.state() for number in self._numbers],
-            "terms": [terms.state() for terms in self._terms],
+            **self._encoding.state(),
         }
 
     def _load_state(self, state: Mapping[str, Any]) -> None:
         self.label = self.label or state["label"]
         self._training_separator = options.character("separator", state["separator"])
         self._optional = list(state.get("optional", ()))
-        self._numbers = [Numeric(**item) for item in state["numeric"]]
-        self._terms = [
-            Terms.from_state(item, self._buckets(), self.rules) for item in state["terms"]
-        ]
-        width = self.hash_features or len(self._numbers) + sum(t.width for t in self._terms)
-        if width != self.width:
-            raise ValueError(f"the encoders give {width} columns, not {self.width}")
+        self._encoding = Encoding.from_state(state, self.hash_features, self.rules)
+        if self._encoding.width != self.width:
+            raise ValueError(f"the encoders give {self._encoding.width} columns, not {self.width}")
+
+    def _open_later(self, files: list[Path], labelled: bool) -> Table:
+        needed = [name for name in self._encoding.columns if name not in self._optional]
+        return self._open(files, needed, labelled)
 
     def _open(self, files: list[Path], needed: list[str], labelled: bool) -> Table:
         dialect = dataclasses.replace(
@@ -215,47 +271,31 @@ class TableReader(Reader):
             usual_separator=self._training_separator,
             keeps_backslashes=self.rules > 1,
         )
-        parts = [
-            read_parquet(path, *self._parquet_marks())
-            if path.suffix.lower() in (".parquet", ".pq")
-            else read_delimited(path, dialect, self.label, needed, labelled)
-            for path in files
-        ]
-        return Table(parts, self._optional)
+        wanted = Wanted(self.label, needed, labelled)
+        # What joins a Parquet list's items, if it is not to be JSON; and the decimal mark.
+        marks = (self._label_separator, ".") if self.rules == 1 else (None, self._decimal)
 
-    def _parquet_marks(self) -> tuple[str | None, str]:
-        """What joins a list's items, if it is not to be JSON; and the decimal mark."""
-        return (self._label_separator, ".") if self.rules == 1 else (None, self._decimal)
+        def parse(path: Path, sink: Sink) -> None:
+            if path.suffix.lower() in (".parquet", ".pq"):
+                parse_parquet(path, sink, *marks)
+            else:
+                parse_delimited(path, sink, dialect, wanted)
 
-    def _buckets(self) -> int | None:
-        """The columns that hashed terms share. Each number keeps a column of its own."""
-        if self.hash_features and self.hash_features <= len(self._numbers):
-            raise ConfigError(
-                f"data.hash_features is {self.hash_features}; give more than the "
-                f"{len(self._numbers)} that the numeric columns take"
-            )
-        return self.hash_features and self.hash_features - len(self._numbers)
+        return open_table(files, [dataclasses.astuple(dialect), wanted, marks], parse)
 
-    def _features(self, table: Table, drift: Drift) -> SparseRows:
-        numbers = [number.encode(table, self._decimal, drift) for number in self._numbers]
-        blocks = [terms.encode(table, drift) for terms in self._terms]
-        if buckets := self._buckets():
-            blocks = [sum(blocks, scipy.sparse.csr_array((len(table), buckets), dtype=np.float32))]
-        if numbers:
-            dense = np.stack(numbers, axis=1)
-            if missing := np.count_nonzero(np.isnan(dense)):
-                log.info(f"{table.name}: {missing:,} missing numbers take their column's mean")
-            blocks.insert(0, scipy.sparse.csr_array(np.nan_to_num(dense)))
-        return SparseRows.from_scipy(scipy.sparse.hstack(blocks, format="csr"))
-
-    def _labels(self, table: Table) -> Labels:
-        separator = self._label_separator if self.labels == "sets" else None
-        cells = table.column(self.label)
-        if self.labels == "values":
-            cells = [cell.replace("\N{MINUS SIGN}", "-") for cell in cells]
-            if self._decimal == ",":  # Swapped, so that a point is not taken for the decimal mark.
-                cells = [cell.translate(str.maketrans(",.", ".,")) for cell in cells]
-        return Labels.from_cells(cells, separator, table.name, table.locate, self.rules)
+    def _labels(self, table: Table, is_training: bool = False) -> Labels:
+        labels = targets.read_labels(
+            table, self.label, self.labels, self._label_separator, self._decimal, self.rules
+        )
+        if self.weight and (is_training or any(part.has(self.weight) for part in table.parts)):
+            labels.weights = targets.read_weights(table, self.weight, self._decimal)
+        elif self.weight:
+            log.warning(f"{table.name} has no column {self.weight!r}, so each row weighs 1")
+        if self.labels == "grades" and not self.group:
+            raise ConfigError("task=ranking needs the column of queries; name it in data.group")
+        if self.group and (is_training or self.labels == "grades"):
+            labels.groups = targets.read_groups(table, self.group)
+        return labels
 
 
 def _codec(encoding: Any) -> str:

@@ -5,15 +5,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from trainer.errors import ConfigError, suggest
 from trainer.readers import options
-from trainer.readers.table.cells import Table, list_columns, loose
+from trainer.readers.table.cells import Table, Training, list_columns, loose
 from trainer.readers.table.inference import Column
 
 log = logging.getLogger("trainer")
-ROLES = ("numeric", "categorical", "id", "text", "ignore")
+ROLES = ("numeric", "log", "buckets", "categorical", "id", "multi", "text", "ignore")
 
 
 class Roles:
@@ -32,27 +30,30 @@ class Roles:
                 raise ConfigError(f"data.roles.{pattern} is {role!r}. {suggest(str(role), ROLES)}")
 
     def assign(
-        self, table: Table, label: str, training: np.ndarray, decimal: str, rules: int
+        self, training: Training, keyed: Mapping[str, str], group: str, decimal: str, rules: int
     ) -> dict[str, list[str]]:
-        """The columns of each role."""
+        """The columns of each role. The `keyed` ones have none, and `group` only if it is given."""
+        table = training.table
         roles = {role: list(self.lists.get(role, ())) for role in ROLES}
-        others = self._unlisted(table, label)
+        others = self._unlisted(table, keyed)
         given = self._match(table, others)
         inferred: dict[str, list[str]] = {role: [] for role in ROLES}
         for name in others:
             role = given.get(name)
+            if role is None and group and loose(name) == loose(group):
+                continue
             if role is None:
                 role = "ignore"
                 if name and not self.listed:  # A column with no name is usually row numbers.
-                    role = Column(table, name, training, decimal).infer_role(rules)
+                    role = Column(training, name, decimal, rules).infer_role()
                 inferred[role].append(name)
             roles[role].append(name)
         self._tell(table, inferred)
         return roles
 
-    def _unlisted(self, table: Table, label: str) -> list[str]:
+    def _unlisted(self, table: Table, keyed: Mapping[str, str]) -> list[str]:
         first, taken = table.parts[0], dict[int, str]()
-        for key, names in {"label": [label], **self.lists}.items():
+        for key, names in ({key: [name] for key, name in keyed.items()} | self.lists).items():
             for name in names:
                 if (at := first.position(name)) in taken:
                     raise ConfigError(
@@ -72,7 +73,7 @@ class Roles:
             if not same and not fitting:
                 raise ConfigError(
                     f"data.roles: {pattern!r} fits no column of {table.name}, leaving aside the "
-                    f"label and those in a list. {list_columns(table.parts[0].header)}"
+                    f"label, the weight and those in a list. {list_columns(table.parts[0].header)}"
                 )
             by_name |= dict.fromkeys(same, role)
             by_pattern = dict.fromkeys(fitting, role) | by_pattern

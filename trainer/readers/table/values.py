@@ -1,5 +1,6 @@
 """What a cell holds: nothing, a number, a category or words."""
 
+import contextlib
 import functools
 import math
 import re
@@ -8,12 +9,16 @@ import unicodedata
 from collections.abc import Callable, Sequence
 from decimal import Decimal
 
+import numpy as np
+
+from trainer.readers.label_cells import split_items
 from trainer.readers.labels import MISSING, NUMBER
 
 # In a column of numbers, these stand for no value too.
 NO_NUMBER = MISSING | {"-", "--", "\N{EN DASH}", "\N{EM DASH}", ".", "<na>", "nat", "-nan"}
 # What pandas, polars, R and Spark write for no value, or read as none.
 NULLS = frozenset(["", "na", "n/a", "#n/a", "nan", "null", "none", "<na>"])
+_NUMBER_MARKS = re.compile(r"[-+.0-9eE]*")
 _NAMED_NUMBERS = {"true": 1.0, "false": 0.0}
 _INFINITY = re.compile(r"[+-]?inf(?:inity)?", re.IGNORECASE)
 _POINT_ZERO = re.compile(r"-?[0-9]+\.0+")
@@ -41,16 +46,34 @@ def read_number(cell: str, decimal: str) -> float | None:
     return math.nan if word in NO_NUMBER else _NAMED_NUMBERS.get(word)
 
 
+def read_numbers(cells: list[str], decimal: str) -> np.ndarray:
+    """As `read_number` for each, with infinity for what is no number."""
+    if decimal == "." and _NUMBER_MARKS.fullmatch("".join(cells)):
+        with contextlib.suppress(ValueError):
+            return np.array([float(cell or "nan") for cell in cells], np.float64)
+    numbers = [read_number(cell, decimal) for cell in cells]
+    return np.array([math.inf if each is None else each for each in numbers], np.float64)
+
+
+def categories(cells: list[str], is_exact: bool, rules: int) -> list[str]:
+    """Each cell's category, which is empty if it has none."""
+    return [_category(cell, is_exact, rules) for cell in cells]
+
+
+def list_items(cell: str, separator: str | None) -> list[str]:
+    """A list's distinct categories."""
+    items = categories(split_items(cell, separator or ",;|"), is_exact=False, rules=2)
+    return list(dict.fromkeys(filter(None, items)))
+
+
 def fold(cell: str) -> str:
     return unicodedata.normalize("NFKC", cell).casefold()
 
 
 def splitter(analyzer: str, sizes: Sequence[int], rules: int) -> Callable[[str], list[str]]:
-    """A function from a cell to its terms."""
+    """A function from a text to its words, or to its runs of characters."""
     from sklearn.feature_extraction.text import CountVectorizer
 
-    if analyzer in ("category", "id"):
-        return functools.partial(_category, is_exact=analyzer == "id", rules=rules)
     # Spelled out, so that a saved model outlives a change in scikit-learn's defaults.
     words = r"\b\w\w+\b" if rules == 1 else rf"\w[\w{marks()}]+"
     return CountVectorizer(
@@ -70,18 +93,18 @@ def marks() -> str:
     return without_selectors + "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 
 
-def _category(cell: str, is_exact: bool, rules: int) -> list[str]:
+def _category(cell: str, is_exact: bool, rules: int) -> str:
+    if rules > 1 and cell.casefold() in _NAMED_NUMBERS:
+        return cell.casefold()
+    if cell.isascii() and cell.isalnum():
+        return cell if is_exact else cell.lower()
     if _POINT_ZERO.fullmatch(cell):  # As pandas saves whole numbers when some are missing.
-        name = cell.partition(".")[0]
-    elif rules > 1 and _POWER_OF_TEN.fullmatch(cell):  # R saves 100000 as 1e+05.
-        name = str(int(Decimal(cell)))
-    elif rules > 1 and (moment := _MOMENT.fullmatch(cell)):
-        name = _plain_moment(**moment.groupdict(""))
-    elif rules > 1 and cell.casefold() in _NAMED_NUMBERS:
-        name = cell.casefold()
-    else:
-        name = cell if is_exact else " ".join(fold(cell).split())
-    return [name] if name else []
+        return cell.partition(".")[0]
+    if rules > 1 and _POWER_OF_TEN.fullmatch(cell):  # R saves 100000 as 1e+05.
+        return str(int(Decimal(cell)))
+    if rules > 1 and (moment := _MOMENT.fullmatch(cell)):
+        return _plain_moment(**moment.groupdict(""))
+    return cell if is_exact else " ".join(fold(cell).split())
 
 
 def _plain_moment(date: str, time: str, fraction: str, zone: str) -> str:

@@ -1,0 +1,3 @@
+_target_: trainer.tasks.Ranking
+loss: listwise
+k: 10

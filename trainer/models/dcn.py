@@ -1,0 +1,39 @@
+"""The deep and cross network, version 2 (Wang et al., 2021)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from trainer.errors import require_whole_number
+from trainer.models.mlp import dense_layers
+from trainer.placement import DeviceMixin
+from trainer.sparse import FieldEmbedding
+
+
+class DCN(DeviceMixin):
+    """Cross layers beside an MLP, both on the fields' vectors laid end to end."""
+
+    def __init__(
+        self,
+        fields: Sequence[int],
+        out_features: int,
+        factors: int = 16,
+        crosses: int = 2,
+        hidden: Sequence[int] = (256, 256),
+        dropout: float = 0.3,
+    ) -> None:
+        super().__init__()
+        require_whole_number("model.factors", factors)
+        require_whole_number("model.crosses", crosses)
+        self.vectors = FieldEmbedding(fields, factors)
+        width = len(fields) * factors
+        self.crosses = nn.ModuleList(nn.Linear(width, width) for _ in range(crosses))
+        self.deep = dense_layers(width, hidden, dropout)
+        self.head = nn.Linear(width + hidden[-1], out_features)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first = crossed = self.vectors(x).flatten(1)
+        for layer in self.crosses:
+            crossed = first * layer(crossed) + crossed
+        return self.head(torch.cat([crossed, self.deep(first)], dim=1))

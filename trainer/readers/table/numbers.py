@@ -1,0 +1,157 @@
+"""From a column of numbers to features: one that is standardised, or one for each quantile.
+
+An encoder gives a row for each of a block's texts, and not for each of its rows.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from trainer.errors import DataError
+from trainer.readers.files import shorten
+from trainer.readers.table.cells import Block, Cells, Training
+from trainer.readers.table.drift import LARGE_SHIFT, Seen
+from trainer.readers.table.values import read_numbers
+from trainer.sparse import SparseRows
+
+_FLOAT32_MAX = float(np.finfo(np.float32).max)
+
+
+class Numeric:
+    """The number, or its logarithm, less the mean and over the standard deviation."""
+
+    width = 1
+
+    def __init__(
+        self,
+        column: str,
+        mean: float = 0.0,
+        deviation: float = 1.0,
+        empty: float | None = None,
+        is_log: bool = False,
+    ) -> None:
+        self.column, self.mean, self.deviation, self.is_log = column, mean, deviation, is_log
+        self.empty = empty  # The share of training rows that have no value.
+
+    def fit(self, training: Training, decimal: str) -> None:
+        known, weights = _known_numbers(training, self.column, decimal)
+        self.empty = 1 - len(known) / training.rows
+        if not len(known):
+            return
+        known = _logarithm(known) if self.is_log else known
+        self.mean = float(np.average(known, weights=weights))
+        variance = np.average(np.square(known - self.mean), weights=weights)
+        self.deviation = float(np.ptp(known) and np.sqrt(variance)) or 1.0
+
+    def encode(self, block: Block, cells: Cells, decimal: str, seen: Seen) -> SparseRows:
+        """A missing number takes the mean, and so gives no entry."""
+        numbers = checked_numbers(block, cells, self.column, decimal)
+        with np.errstate(over="ignore"):
+            scaled = (
+                (_logarithm(numbers) if self.is_log else numbers) - self.mean
+            ) / self.deviation
+        largest = np.fmax.reduce(abs(scaled), initial=0)
+        if largest > _FLOAT32_MAX:
+            raise DataError(
+                f"{block.locate_text(cells, (abs(scaled) > _FLOAT32_MAX).argmax())}: "
+                f"{self.column!r} is too large for float32 once standardised; correct that value"
+            )
+        by_row = scaled[cells.codes]
+        known = by_row[~np.isnan(by_row)]
+        seen.empty += len(by_row) - len(known)
+        if seen.is_judged and len(known):
+            seen.medians.append(float(np.median(known)) if largest > LARGE_SHIFT else 0.0)
+            seen.counts.append(len(known))
+        values = scaled.astype(np.float32)
+        return at_most_one_each(np.where(abs(values) > 0, 0, -1), 1, values)
+
+    def name_of(self, feature: int) -> str:
+        return f"log({self.column})" if self.is_log else self.column
+
+    def state(self) -> dict[str, Any]:
+        return dict(vars(self))
+
+
+class Buckets:
+    """One feature for each range between the `edges`, and a last one for no value."""
+
+    def __init__(self, column: str, edges: Any = (), empty: float | None = None) -> None:
+        self.column, self.empty = column, empty
+        self.edges = np.array(edges, np.float64)  # A range includes its upper edge.
+
+    @property
+    def width(self) -> int:
+        return len(self.edges) + 2
+
+    def fit(self, training: Training, decimal: str, count: int) -> None:
+        known, weights = _known_numbers(training, self.column, decimal)
+        self.empty = 1 - len(known) / training.rows
+        if len(known):
+            shares = np.arange(1, count) / count
+            edges = np.unique(np.quantile(known, shares, method="inverted_cdf", weights=weights))
+            # The largest number's own edge would leave a range that no training row is in.
+            below = known[known < known.max()]
+            self.edges = np.unique(edges.clip(max=below.max())) if len(below) else edges[:0]
+
+    def encode(self, block: Block, cells: Cells, decimal: str, seen: Seen) -> SparseRows:
+        numbers = checked_numbers(block, cells, self.column, decimal)
+        is_missing = np.isnan(numbers)
+        seen.empty += int(np.count_nonzero(is_missing[cells.codes]))
+        ranges = np.where(is_missing, self.width - 1, self.edges.searchsorted(numbers))
+        return at_most_one_each(ranges, self.width)
+
+    def name_of(self, feature: int) -> str:
+        if feature == self.width - 1:
+            return f"{self.column} is missing"
+        low = f"{self.edges[feature - 1]:g} < " if feature else ""
+        high = f" <= {self.edges[feature]:g}" if feature < len(self.edges) else ""
+        return low + self.column + high
+
+    def state(self) -> dict[str, Any]:
+        return {"column": self.column, "edges": self.edges.tolist(), "empty": self.empty}
+
+
+def at_most_one_each(
+    columns: np.ndarray, width: int, values: np.ndarray | None = None
+) -> SparseRows:
+    """A row for each of `columns`, which is empty where that is negative. Values default to 1."""
+    is_filled = columns >= 0
+    offsets = np.zeros(len(columns) + 1, np.int64)
+    is_filled.cumsum(out=offsets[1:])
+    values = np.ones(offsets[-1], np.float32) if values is None else values[is_filled]
+    return SparseRows(offsets, columns[is_filled].astype(np.int32), values, width)
+
+
+def checked_numbers(block: Block, cells: Cells, column: str, decimal: str) -> np.ndarray:
+    """One for each text, which is NaN if it is missing."""
+    numbers = read_numbers(cells.strings, decimal)
+    if (is_unfit := abs(numbers) > _FLOAT32_MAX).any():
+        code = is_unfit.argmax()
+        raise DataError(
+            f"{block.locate_text(cells, code)}: {shorten(cells.strings[code])} in the numeric "
+            f"column {column!r} is not a finite number such as 1234{decimal}5. Empty the cell, "
+            "remove any unit or % sign, set the decimal mark as in \"data.decimal=','\", or make "
+            f"the column categorical or ignore it, as in 'data.roles={{{column}:categorical}}'"
+        )
+    return numbers
+
+
+def _known_numbers(
+    training: Training, column: str, decimal: str
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Those of the training rows that count, and their weights."""
+    numbers, weights = [], []
+    for block in training.table.blocks:
+        cells = block.cells(column)
+        by_row = checked_numbers(block, cells, column, decimal)[cells.codes]
+        is_known = training.is_chosen[block.rows] & ~np.isnan(by_row)
+        if training.weights is not None:
+            is_known &= training.weights[block.rows] > 0
+            weights.append(training.weights[block.rows][is_known].astype(np.float64))
+        numbers.append(by_row[is_known])
+    return np.concatenate(numbers), np.concatenate(weights) if weights else None
+
+
+def _logarithm(numbers: np.ndarray) -> np.ndarray:
+    """ln(1 + x), and its mirror image below zero."""
+    return np.copysign(np.log1p(abs(numbers)), numbers)

@@ -1,0 +1,71 @@
+"""The columns that say what to learn from a row: its label, its weight and its group."""
+
+import dataclasses
+
+import numpy as np
+
+from trainer.errors import DataError
+from trainer.readers.columns import take_rows
+from trainer.readers.files import shorten
+from trainer.readers.labels import REAL_KINDS, Labels, as_numbers, warn_of_misread_sets
+from trainer.readers.table.cells import Block, Table
+from trainer.readers.table.values import categories, read_numbers
+
+
+def read_labels(
+    table: Table, column: str, kind: str, separator: str, decimal: str, rules: int
+) -> Labels:
+    parts: list[Labels] = []
+    between = separator if kind == "sets" else None
+    for block in table.blocks:
+        cells = block.cells(column)
+        texts = cells.strings
+        if kind in REAL_KINDS:
+            texts = [text.replace("\N{MINUS SIGN}", "-") for text in texts]
+            if decimal == ",":  # Swapped, so that a point is not taken for the decimal mark.
+                texts = [text.translate(str.maketrans(",.", ".,")) for text in texts]
+        if rules == 1 and not parts:
+            warn_of_misread_sets(texts, between, table.name)
+        labels = Labels.from_cells(texts, between, table.name, block.locate, rules)
+        if kind in REAL_KINDS and np.isfinite(numbers := as_numbers(labels)).all():
+            labels = dataclasses.replace(labels, values=numbers, texts=None)  # They take less room.
+        labels.offsets, labels.values = take_rows(labels.offsets, labels.values, cells.codes)
+        parts.append(labels)
+    return Labels.join(parts)
+
+
+def read_weights(table: Table, column: str, decimal: str) -> np.ndarray:
+    weights = np.concatenate([_weights(block, column, decimal) for block in table.blocks])
+    if not weights.any():
+        raise DataError(f"{table.name}: every weight in {column!r} is 0; check data.weight")
+    return weights
+
+
+def _weights(block: Block, column: str, decimal: str) -> np.ndarray:
+    cells = block.cells(column)
+    weights = read_numbers(cells.strings, decimal)
+    if not (is_fit := (weights >= 0) & (weights <= np.finfo(np.float32).max)).all():
+        code = is_fit.argmin()
+        raise DataError(
+            f"{block.locate_text(cells, code)}: the weight {shorten(cells.strings[code])} in "
+            f"{column!r} is not a number from 0 up, such as 2{decimal}5; give each row one"
+        )
+    return weights.astype(np.float32)[cells.codes]
+
+
+def read_groups(table: Table, column: str) -> np.ndarray:
+    """Each row's group, numbered from 0 in the order of their first rows."""
+    numbers: dict[str, int] = {}
+    groups = []
+    for block in table.blocks:
+        cells = block.cells(column)
+        names = categories(cells.strings, is_exact=True, rules=2)
+        if "" in names:
+            raise DataError(
+                f"{block.locate_text(cells, names.index(''))}: the row has no group in {column!r}; "
+                "give it one, or drop it"
+            )
+        groups.append(
+            np.array([numbers.setdefault(name, len(numbers)) for name in names])[cells.codes]
+        )
+    return np.concatenate(groups)

@@ -1,0 +1,265 @@
+"""From a column of categories, lists or text to a feature for each term."""
+
+import abc
+import collections
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trainer.readers.columns import drop_negative_columns, sum_repeats
+from trainer.readers.table import values
+from trainer.readers.table.cells import Block, Cells, Counted, Training
+from trainer.readers.table.drift import Seen
+from trainer.readers.table.numbers import at_most_one_each
+from trainer.readers.table.texts import Index, Packed, Texts, count_texts
+from trainer.readers.weighting import Weighting, require_weighable
+from trainer.sparse import SparseRows
+
+_FEW_TEXTS = 50  # Python looks through these more quickly than a kernel is called.
+_TEXTS_AT_ONCE = 1000  # Their terms take far more room than those terms' numbers.
+
+
+class Analyzer(NamedTuple):
+    """How a cell gives terms."""
+
+    name: str  # "category", "id", "multi", "word" or "char_wb".
+    sizes: Sequence[int] = (1, 1)  # The shortest and longest n-gram.
+    separator: str | None = None  # Of a list's items.
+
+
+class Terms(abc.ABC):
+    """With `buckets`, terms are hashed to that many columns and no vocabulary is kept."""
+
+    def __init__(self, column: str, analyzer: Analyzer, buckets: int | None, rules: int) -> None:
+        self.column, self.analyzer, self.buckets, self.rules = column, analyzer, buckets, rules
+        self.is_text = analyzer.name in ("word", "char_wb")
+        self.vocabulary: list[str] = []
+        self.empty: float | None = None  # The share of training rows that have no value.
+        self.nulls: list[str] = []  # How those rows spell it, commonest first.
+        self.used_buckets: np.ndarray | None = None  # They tell a hashed term that is new.
+        self._weighting = Weighting([])
+
+    @property
+    def width(self) -> int:
+        return self.buckets or len(self.vocabulary)
+
+    @abc.abstractmethod
+    def _terms_with_rows(self, counted: Counted) -> Iterator[tuple[Packed, np.ndarray]]:
+        """The terms in these texts, and how many rows have each. A term may come up again."""
+
+    @abc.abstractmethod
+    def _count(self, texts: Texts) -> SparseRows:
+        """How often each text has each term."""
+
+    # Fitting
+
+    def fit(self, training: Training, min_count: int) -> str | None:
+        """Returns what to warn of, if anything."""
+        nulls = collections.Counter[str]()
+
+        def noting_nulls() -> Counted:
+            for texts, repeats in training.counted(self.column):
+                for at, null in _nulls_in(texts).items():
+                    if repeats[at]:
+                        nulls[null] += int(repeats[at])
+                yield texts, repeats
+
+        doubt = None
+        if self.buckets:
+            self._fit_buckets(noting_nulls(), training.rows)
+        else:
+            doubt = self._doubt(
+                self._add_terms(noting_nulls(), training.rows, min_count), training.rows
+            )
+        self.empty = nulls.total() / training.rows
+        self.nulls = [null for null, _ in nulls.most_common()] if self.rules > 1 else []
+        return doubt
+
+    def grow(self, training: Training, min_count: int) -> None:
+        counted = training.counted(self.column)
+        earlier, kept = self._weighting, np.arange(self.width)
+        self._add_terms(
+            ((self._with_own_nulls(t), n) for t, n in counted), training.rows, min_count
+        )
+        self._weighting.keep(earlier, kept)
+
+    def _add_terms(self, counted: Counted, rows: int, min_count: int) -> int:
+        """The new ones that are common enough follow the others. Returns how many were found."""
+        terms, counts = count_texts(self._terms_with_rows(counted))
+        is_new = (counts >= min_count) & ~terms.are_empty() & (self._columns(terms) < 0)
+        if self.is_text:
+            counts_by_column = np.concatenate([np.zeros(self.width, np.int64), counts[is_new]])
+            self._weighting = Weighting.of_frequencies(counts_by_column, rows)
+        self.vocabulary = self.vocabulary + terms.strings(is_new)
+        del self._index
+        return len(counts)
+
+    def _fit_buckets(self, counted: Counted, rows: int) -> None:
+        if self.is_text:
+            require_weighable("tfidf", self.width)
+        counts = np.zeros(self.width, np.int64 if self.is_text else bool)
+        for texts, repeats in counted:
+            found = self._count(texts)
+            by_entry = repeats.repeat(np.diff(found.offsets))
+            if self.is_text:
+                np.add.at(counts, found.columns, by_entry)
+            else:
+                counts[found.columns[by_entry > 0]] = True
+        if self.is_text:
+            self._weighting = Weighting.of_frequencies(counts, rows)
+        else:
+            self.used_buckets = np.flatnonzero(counts).astype(np.int32)
+
+    def _doubt(self, terms: int, rows: int) -> str | None:
+        if not self.vocabulary:
+            return f"the column {self.column!r} gives no features"
+        if isinstance(self, Categories) and terms > max(0.9 * rows, 50):
+            return (
+                f"nearly every row has its own category in {self.column!r}. "
+                "Name an identifier in data.ignore, and text in data.text"
+            )
+        return None
+
+    # Encoding
+
+    def encode(self, block: Block, cells: Cells, decimal: str, seen: Seen) -> SparseRows:
+        nulls = _nulls_in(cells.texts)
+        counts = self._count(self._with_own_nulls(cells.texts, nulls))
+        if seen.is_judged:
+            is_new = ~self._have_known_terms(counts)
+            if nulls or is_new.any():
+                repeats = np.bincount(cells.codes, minlength=len(is_new))
+                is_new[list(nulls)] = False
+                seen.empty += int(repeats[list(nulls)].sum())
+                seen.unseen += int(repeats[is_new].sum())
+        return self._weighting.apply(counts)
+
+    def _with_own_nulls(self, texts: Texts, nulls: Mapping[int, str] | None = None) -> Texts:
+        """One writer's NA is another's empty cell."""
+        usual = {null.casefold() for null in self.nulls}
+        nulls = _nulls_in(texts) if nulls is None else nulls
+        foreign = [at for at, null in nulls.items() if null.casefold() not in usual]
+        if not (usual and foreign):
+            return texts
+        strings = list(texts.strings)
+        for at in foreign:
+            strings[at] = self.nulls[0]
+        return Texts(strings)
+
+    def _have_known_terms(self, counts: SparseRows) -> np.ndarray:
+        offsets = counts.offsets
+        if (used := self.used_buckets) is not None:
+            places = used.searchsorted(counts.columns)
+            is_used = places < used.searchsorted(counts.columns, "right")
+            offsets = np.concatenate([[0], is_used.cumsum()])[offsets]
+        return offsets[1:] > offsets[:-1]
+
+    def _columns(self, terms: Packed) -> np.ndarray:
+        """Each term's, or -1."""
+        if not self.buckets:
+            return self._index.find(terms)
+        # The prefix keeps the same term in two columns apart.
+        hashes = terms.hashes(prefix=f"{self.column}\t{self.analyzer.name}\t").astype(np.int64)
+        return np.where(terms.are_empty(), -1, abs(hashes) % self.buckets)
+
+    @functools.cached_property
+    def _index(self) -> Index:
+        return Index(self.vocabulary)
+
+    def name_of(self, feature: int) -> str:
+        if self.buckets:
+            return f"{self.column}, hashed to {feature}"
+        verb = "=" if isinstance(self, Categories) else "has"
+        return f"{self.column} {verb} {self.vocabulary[feature]}"
+
+    # The saved state
+
+    def state(self) -> dict[str, Any]:
+        used = self.used_buckets
+        return {
+            "column": self.column,
+            "analyzer": self.analyzer.name,
+            "sizes": list(self.analyzer.sizes),
+            "separator": self.analyzer.separator,
+            "vocabulary": list(self.vocabulary),
+            "weighting": self._weighting.state(),
+            "empty": self.empty,
+            "nulls": list(self.nulls),
+            "used_buckets": None if used is None else torch.tensor(used, device="cpu"),
+        }
+
+    @staticmethod
+    def from_state(state: Mapping[str, Any], buckets: int | None, rules: int) -> "Terms":
+        analyzer = Analyzer(state["analyzer"], state["sizes"], state.get("separator"))
+        terms = new_terms(state["column"], analyzer, buckets, rules)
+        terms.vocabulary = list(state["vocabulary"])
+        terms._weighting = Weighting.from_state(state["weighting"], terms.width)
+        terms.empty, terms.nulls = state.get("empty"), list(state.get("nulls", ()))
+        if (used := state.get("used_buckets")) is not None:
+            terms.used_buckets = used.numpy(force=True)
+        return terms
+
+
+class Categories(Terms):
+    """A cell is one term."""
+
+    def _terms_with_rows(self, counted: Counted) -> Iterator[tuple[Packed, np.ndarray]]:
+        return ((self._names(texts), repeats) for texts, repeats in counted)
+
+    def _count(self, texts: Texts) -> SparseRows:
+        return at_most_one_each(self._columns(self._names(texts)), self.width)
+
+    def _names(self, texts: Texts) -> Packed:
+        is_exact = self.analyzer.name == "id"
+        codes = texts.codes if is_exact else texts.folded_codes
+        return codes or Packed.of(values.categories(texts.strings, is_exact, self.rules))
+
+
+class Bags(Terms):
+    """A list has a term for each item. Text has many, which are weighted by TF-IDF."""
+
+    @functools.cached_property
+    def _split(self) -> Callable[[str], list[str]]:
+        if self.is_text:
+            return values.splitter(self.analyzer.name, self.analyzer.sizes, self.rules)
+        return functools.partial(values.list_items, separator=self.analyzer.separator)
+
+    def _terms_with_rows(self, counted: Counted) -> Iterator[tuple[Packed, np.ndarray]]:
+        for texts, repeats in counted:
+            counts: dict[str, int] = {}
+            for text, rows in zip(texts.strings, repeats.tolist(), strict=True):
+                for term in set(self._split(text)) if rows else ():
+                    counts[term] = counts.get(term, 0) + rows
+            yield Packed.of(list(counts)), np.fromiter(counts.values(), np.int64)
+
+    def _count(self, texts: Texts) -> SparseRows:
+        lengths, columns = [0], []
+        for start in range(0, len(texts), _TEXTS_AT_ONCE):
+            terms = list(map(self._split, texts.strings[start : start + _TEXTS_AT_ONCE]))
+            lengths += map(len, terms)
+            columns.append(self._columns(Packed.of(list(itertools.chain.from_iterable(terms)))))
+        every = np.concatenate(columns)
+        ones = np.ones(len(every), np.float32)
+        return sum_repeats(*drop_negative_columns(np.cumsum(lengths), every, ones), self.width)
+
+
+def new_terms(column: str, analyzer: Analyzer, buckets: int | None, rules: int) -> Terms:
+    kind = Categories if analyzer.name in ("category", "id") else Bags
+    return kind(column, analyzer, buckets, rules)
+
+
+def _nulls_in(texts: Texts) -> dict[int, str]:
+    """Those that stand for no value, by their places."""
+    if len(texts) > _FEW_TEXTS and (codes := texts.folded_codes):
+        places = np.flatnonzero(_index_of_nulls().find(codes) >= 0).tolist()
+        return {at: texts.string(at) for at in places}
+    return {at: text for at, text in enumerate(texts.strings) if text.casefold() in values.NULLS}
+
+
+@functools.cache
+def _index_of_nulls() -> Index:
+    return Index(list(values.NULLS))

@@ -1,0 +1,165 @@
+"""Many short texts: as Python's strings, or packed as Arrow packs them, for the kernels.
+
+A log has millions of codes, and to make a string of each would take longer than to parse it.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+_CODE_BYTES = b"-_0123456789abcdefghijklmnopqrstuvwxyz"
+_TEXTS_TO_MERGE = 1 << 20
+
+
+class Packed(NamedTuple):
+    """Text i is `data[offsets[i]:offsets[i + 1]]`, in UTF-8."""
+
+    data: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def of(cls, strings: list[str]) -> Self:
+        joined = "".join(strings)
+        parts = strings if joined.isascii() else map(_utf8, strings)
+        ends = itertools.accumulate(map(len, parts), initial=0)
+        data = np.frombuffer(_utf8(joined), np.uint8)
+        return cls(data, np.fromiter(ends, np.int64, len(strings) + 1))
+
+    @classmethod
+    def from_arrow(cls, array: Any) -> Self:
+        import pyarrow as pa
+
+        _, offsets, data = array.cast(pa.large_string()).buffers()
+        ends = np.frombuffer(offsets, np.int64, len(array) + 1).copy()
+        return cls(np.frombuffer(bytes(memoryview(data or b"")[: ends[-1]]), np.uint8), ends)
+
+    def to_arrow(self) -> Any:
+        import pyarrow as pa
+
+        buffers = map(pa.py_buffer, (self.offsets, self.data))
+        return pa.LargeStringArray.from_buffers(len(self.offsets) - 1, *buffers)
+
+    def strings(self, is_wanted: np.ndarray) -> list[str]:
+        return _strings(self.to_arrow().filter(is_wanted))
+
+    def hashes(self, prefix: str = "") -> np.ndarray:
+        from trainer.readers.table import kernels
+
+        return kernels.murmur_hashes(np.frombuffer(_utf8(prefix), np.uint8), *self)
+
+    def are_empty(self) -> np.ndarray:
+        return self.offsets[1:] == self.offsets[:-1]
+
+
+class Texts:
+    """The texts of a column in one block, without spaces around them."""
+
+    def __init__(self, strings: list[str]) -> None:
+        self.strings = strings
+
+    def __len__(self) -> int:
+        return len(self.strings)
+
+    def string(self, at: int) -> str:
+        return self.strings[at]
+
+    @property
+    def codes(self) -> Packed | None:
+        """The texts, if they hold only digits, small letters, - and _. Each is its own category."""
+        return self._packed if _are_codes(self._packed.data.tobytes()) else None
+
+    @functools.cached_property
+    def folded_codes(self) -> Packed | None:
+        """As `codes`, with capitals made small."""
+        data = self._packed.data.tobytes().lower()
+        return (
+            self._packed._replace(data=np.frombuffer(data, np.uint8)) if _are_codes(data) else None
+        )
+
+    @functools.cached_property
+    def _packed(self) -> Packed:
+        return Packed.of(self.strings)
+
+
+class StoredTexts(Texts):
+    """In an Arrow array. Strings are made only if they are asked for."""
+
+    def __init__(self, array: Any) -> None:
+        self._array = array
+
+    def __len__(self) -> int:
+        return len(self._array)
+
+    def string(self, at: int) -> str:
+        return self._array[at].as_py().strip()
+
+    @functools.cached_property
+    def strings(self) -> list[str]:  # type: ignore[override]
+        return list(map(str.strip, _strings(self._array)))
+
+    @functools.cached_property
+    def _packed(self) -> Packed:
+        self._array.validate(full=True)  # The kernels do not check bounds.
+        return Packed.from_arrow(self._array)
+
+
+def count_texts(counted: Iterable[tuple[Packed, np.ndarray]]) -> tuple[Packed, np.ndarray]:
+    """The distinct texts that have a count, sorted, and each one's total."""
+    import pyarrow as pa
+
+    def merged() -> tuple[Any, np.ndarray]:
+        coded = pa.concat_arrays(arrays).dictionary_encode()
+        totals = np.bincount(
+            coded.indices.to_numpy(), np.concatenate(counts), len(coded.dictionary)
+        )
+        return coded.dictionary, totals.astype(np.int64)
+
+    arrays, counts, waiting = [Packed.of([]).to_arrow()], [np.zeros(0, np.int64)], 0
+    for texts, own in counted:
+        arrays.append(texts.to_arrow().filter(own > 0))
+        counts.append(own[own > 0])
+        waiting += len(counts[-1])
+        if waiting > max(2 * len(arrays[0]), _TEXTS_TO_MERGE):  # Memory then follows their number.
+            distinct, totals = merged()
+            arrays, counts, waiting = [distinct], [totals], 0
+    distinct, totals = merged()
+    order = _sorted_order(distinct)
+    return Packed.from_arrow(distinct.take(order)), totals[order]
+
+
+def _sorted_order(array: Any) -> np.ndarray:
+    import pyarrow.compute
+
+    return pyarrow.compute.sort_indices(array).to_numpy()
+
+
+class Index:
+    """Finds packed texts among some distinct ones."""
+
+    def __init__(self, strings: list[str]) -> None:
+        from trainer.readers.table import kernels
+
+        self._known = Packed.of(strings)
+        self._slots = np.full(2 << len(strings).bit_length(), -1, np.int32)
+        kernels.fill_slots(self._known.hashes(), self._slots)
+
+    def find(self, texts: Packed) -> np.ndarray:
+        """Each one's place, or -1."""
+        from trainer.readers.table import kernels
+
+        return kernels.find_texts(self._slots, *self._known, texts.hashes(), *texts)
+
+
+def _utf8(text: str) -> bytes:
+    return text.encode(errors="surrogatepass")
+
+
+def _are_codes(data: bytes) -> bool:
+    return not data.translate(None, _CODE_BYTES)
+
+
+def _strings(array: Any) -> list[str]:
+    return array.to_numpy(zero_copy_only=False).tolist()
