@@ -34,6 +34,12 @@ from trainer.readers.holdout import Holdout
 ROLES = {"I*": "log", "C*": "categorical"}
 HASHED = {"roles": ROLES, "hash_features": 1 << 24, "by_field": True}
 WAYS = {"Vocabulary": {"roles": ROLES}, "Hashed": HASHED, "Vocabulary, roles inferred": {}}
+TIME_ONE_ROW = """
+import statistics, sys, timeit, torch, trainer
+torch.set_num_threads(1)
+model = trainer.load_model(sys.argv[1])
+print(statistics.median(timeit.repeat(lambda: model.predict(sys.argv[2]), number=1, repeat=50)))
+"""
 
 
 def read(path: Path, options: dict[str, Any]) -> Any:
@@ -129,17 +135,14 @@ def serving(folder: Path, arguments: argparse.Namespace) -> None:
         "Linear, a dict": lambda: linear.predict([row]),
         "DeepFM, a dict": lambda: deep.predict([row]),
     }
-    if arguments.baseline:
-        from benchmarks.baseline import import_trainer
-
-        other = import_trainer(arguments.baseline).load_model(trained(path, arguments.baseline))
-        ways = {"Linear, a file, the other checkout": lambda: other.predict(one)} | ways
     rounds = [[median(seconds(way) for _ in range(10)) for way in ways.values()] for _ in range(15)]
-    times = list(map(median, zip(*rounds, strict=True)))
-    rows = [
-        [way, f"{1000 * each:.2f}", f"{times[0] / each:.1f}x"]
-        for way, each in zip(ways, times, strict=True)
-    ]
+    times = dict(zip(ways, map(median, zip(*rounds, strict=True)), strict=True))
+    if other := arguments.baseline:
+        command = [sys.executable, "-c", TIME_ONE_ROW, trained(path, other), one]
+        printed = subprocess.run(command, check=True, capture_output=True, cwd=other).stdout
+        times = {"Linear, a file, the other checkout": float(printed)} | times
+    first = next(iter(times.values()))
+    rows = [[way, f"{1000 * each:.2f}", f"{first / each:.1f}x"] for way, each in times.items()]
     print_table(["One row", "ms", "Speed"], rows)
 
 

@@ -15,7 +15,8 @@ from tests.support.manual import PAGES
 from trainer.experiment import components, schema
 from trainer.loop import Settings
 
-SELF_CONTAINED = [page for page in PAGES if page.stem != "fine-tuning"]  # See test_examples.py.
+# Those two have tests of their own.
+SELF_CONTAINED = [page for page in PAGES if page.stem not in ("fine-tuning", "clicks")]
 
 
 def page_with_speed(page):
@@ -82,7 +83,7 @@ def test_every_choice_and_option_is_documented(group):
         target = components.locate(yaml.safe_load(path.read_text()), group)
         assert f"`{group}={path.stem}`" in text
         if target.__module__.startswith("trainer"):
-            supplied = {"labels", "params", "optimizer", "in_features", "out_features"}
+            supplied = {"labels", "params", "optimizer", "in_features", "out_features", "fields"}
             for name in inspect.signature(target).parameters.keys() - supplied:
                 assert f"`{name}`" in text or f"`{group}.{name}`" in text, name
 
@@ -92,6 +93,17 @@ def test_every_public_name_exists_and_is_documented():
     assert [
         name for name in trainer.__all__ if not getattr(trainer, name) or f"`{name}" not in text
     ] == []
+
+
+def test_from_a_click_log_to_a_served_row(cli):
+    page = ROOT / "docs/clicks.md"
+    manual.run_commands(cli, page, limit="trainer.max_epochs=8")
+    names = {}
+    exec(manual.examples(page)[1], names)
+    # The log's rule gives this user a chance of 0.8 on Tuesday's new ad, and 0.3 on the next.
+    other = names["model"].scores([names["row"] | {"ad": 36}])
+    assert names["label"] == 1 and names["chance"] > other + 0.2
+    assert (cli.home / "runs/scored/predictions.csv").read_text().split()[1].endswith(",000000")
 
 
 def test_the_worked_example(cli):

@@ -1,6 +1,7 @@
 """Running the code blocks of a page of the manual."""
 
 import re
+import runpy
 import shlex
 import shutil
 
@@ -52,17 +53,20 @@ def write_the_files_that_pages_name(folder):
         shutil.copytree(ROOT / "examples" / example, folder, dirs_exist_ok=True)
 
 
-def run_commands(cli, page):
+def run_commands(cli, page, limit="trainer.max_steps=12"):
     cli.has_plots = True
     write_the_files_that_pages_name(cli.home)
     for block in examples(page):
         if named := re.match(r"# (\w+\.py)\n", block):
             (cli.home / named[1]).write_text(block)
+    for line in commands(page):
+        if (script := re.fullmatch(r"python (\w+\.py)", line)) and (cli.home / script[1]).exists():
+            runpy.run_path(script[1])
     for arguments in runs(page):
         if any("device_ids=[1" in each for each in arguments) and torch.cuda.device_count() < 2:
             arguments.append("simulate=true")
         if not {"--help", "--cfg"} & set(arguments):
-            arguments.append("trainer.max_steps=12")
+            arguments.append(limit)
         if NEEDS_OWN_PROCESS & set(arguments):
             python("-m", "trainer", *arguments, cwd=cli.home)
         else:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.errors import require_whole_number
-from trainer.models.mlp import dense_layers
+from trainer.models.deep_parts import Head, damping, dense_layers
 from trainer.placement import DeviceMixin
 from trainer.sparse import FieldEmbedding
 
@@ -29,11 +29,12 @@ class DCN(DeviceMixin):
         self.vectors = FieldEmbedding(fields, factors)
         width = len(fields) * factors
         self.crosses = nn.ModuleList(nn.Linear(width, width) for _ in range(crosses))
+        self.damping = damping(fields)
         self.deep = dense_layers(width, hidden, dropout)
-        self.head = nn.Linear(width + hidden[-1], out_features)
+        self.head = Head(width + hidden[-1], out_features)
 
     def forward(self, x: Tensor) -> Tensor:
         first = crossed = self.vectors(x).flatten(1)
         for layer in self.crosses:
-            crossed = first * layer(crossed) + crossed
+            crossed = crossed.addcmul(first, layer(crossed), value=self.damping)
         return self.head(torch.cat([crossed, self.deep(first)], dim=1))

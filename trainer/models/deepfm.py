@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from trainer.errors import require_whole_number
-from trainer.models.mlp import Linear, dense_layers
+from trainer.models.deep_parts import Head, damping, dense_layers
+from trainer.models.mlp import Linear
 from trainer.placement import DeviceMixin
 from trainer.sparse import FieldEmbedding
 
@@ -26,7 +27,8 @@ class DeepFM(DeviceMixin):
         self.vectors = FieldEmbedding(fields, factors)
         self.linear = Linear(self.vectors.in_features, out_features)
         self.deep = dense_layers(len(fields) * factors, hidden, dropout)
-        self.head = nn.Linear(hidden[-1], out_features, bias=False)
+        self.head = Head(hidden[-1], out_features, bias=False)
+        self.damping = damping(fields)
         # One sum over the factors would raise all outputs alike, so several have their own mixes.
         self.mix = nn.Linear(factors, out_features, bias=False) if out_features > 1 else None
 
@@ -35,4 +37,4 @@ class DeepFM(DeviceMixin):
         # The sum over pairs is half of (the square of the sum, less the sum of the squares).
         pairs = (vectors.sum(1).square() - vectors.square().sum(1)) / 2
         pairs = pairs.sum(1, keepdim=True) if self.mix is None else self.mix(pairs)
-        return self.linear(x) + pairs + self.head(self.deep(vectors.flatten(1)))
+        return self.linear(x) + self.damping * pairs + self.head(self.deep(vectors.flatten(1)))

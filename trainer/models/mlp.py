@@ -52,14 +52,3 @@ def check_layers(hidden: Sequence[int], dropout: float) -> None:
         raise ConfigError(f"model.hidden is {hidden!r}; give a list of widths, as in [256,64]")
     if not isinstance(dropout, int | float) or not 0 <= dropout < 1:
         raise ConfigError(f"model.dropout is {dropout!r}; it must lie in [0, 1)")
-
-
-def dense_layers(in_features: int, hidden: Sequence[int], dropout: float) -> nn.Sequential:
-    """Layer norm keeps them alive at the rates that suit a table, and leaves rows independent."""
-    check_layers(hidden, dropout)
-    layers = nn.Sequential()
-    for inputs, outputs in itertools.pairwise([in_features, *hidden]):
-        layers.extend(
-            [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU(), nn.Dropout(dropout)]
-        )
-    return layers

@@ -4,6 +4,7 @@ Arrow reads a piece in which each line is plainly one row. Python's slower reade
 since only it can tell a row's line, and skip blank rows and repeated headers.
 """
 
+import contextlib
 import itertools
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -25,6 +26,7 @@ from trainer.readers.table.header import (
 )
 from trainer.readers.table.store import Sink, with_dictionaries
 from trainer.readers.table.text import ENCODING_REPAIR, Text
+from trainer.readers.table.threads import one_ahead
 
 HEAD_CHARACTERS = 1 << 18
 PIECE_CHARACTERS = 1 << 24  # No more than a line's limit, or a longer line could pass.
@@ -79,10 +81,11 @@ class _Reading:
 
         first = self._from_records(itertools.chain(top[header.start :], records))
         last = None
-        for columns, lines in itertools.chain([first], self._later_pieces()):
-            if len(lines):
-                sink.add(columns, lines, position())
-                last = columns[0][-1].as_py(), lines[-1]
+        with contextlib.closing(one_ahead(self._later_pieces())) as later:
+            for columns, lines in itertools.chain([first], later):
+                if len(lines):
+                    sink.add(columns, lines, position())
+                    last = columns[0][-1].as_py(), lines[-1]
         if last and loose(last[0]).rstrip(":") in ("total", "totals", "grand total"):
             notice = f", line {last[1]} is read as data; if it is a row of totals, drop it"
             parsed.notices.append((logging.WARNING, notice))

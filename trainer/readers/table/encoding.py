@@ -17,10 +17,12 @@ from trainer.readers.table.cells import Block, Table, Training
 from trainer.readers.table.drift import Drift, Seen
 from trainer.readers.table.numbers import Buckets, Numeric
 from trainer.readers.table.terms import Analyzer, Terms, new_terms
-from trainer.readers.table.threads import map_columns
+from trainer.readers.table.threads import map_columns, one_ahead
 from trainer.sparse import SparseRows
 
 log = logging.getLogger("trainer")
+
+_EncodedTexts = tuple[SparseRows, np.ndarray]  # A row for each text, and each cell's text.
 
 
 @dataclasses.dataclass
@@ -108,14 +110,18 @@ class Encoding:
     ) -> SparseRows:
         seen = [Seen(is_judged=drift is not None) for _ in self.encoders]
 
+        encoded = (self._encode_texts(block, decimal, optional, seen) for block in table.blocks)
+
         def blocks() -> Iterator[SparseRows]:
             with progress(table.name, table.size, "Encoding") as report:
-                for block in table.blocks:
-                    yield self._encode_block(block, decimal, optional, seen)
+                for block, texts in zip(table.blocks, one_ahead(encoded), strict=True):
+                    yield self._assemble(texts)
                     report(table.size * block.rows.stop // len(table))
 
-        is_one_block = len(table.blocks) == 1  # As rows in memory are, which must touch no file.
-        rows = stack(list(blocks())) if is_one_block else scratch_rows(blocks(), self.width)
+        if len(table.blocks) == 1:  # As rows in memory are, which must touch no file.
+            rows = self._assemble(next(encoded))
+        else:
+            rows = scratch_rows(blocks(), self.width)
         if drift is not None:
             for encoder, own in zip(self.encoders, seen, strict=True):
                 drift.note(encoder.column, own, encoder.empty)
@@ -123,19 +129,21 @@ class Encoding:
             log.info(f"{table.name}: {missing:,} missing numbers take their column's mean")
         return rows
 
-    def _encode_block(
+    def _encode_texts(
         self, block: Block, decimal: str, optional: Collection[str], seen: list[Seen]
-    ) -> SparseRows:
-        """Each cell picks its text's entries from one matrix of all the encoded texts."""
-        from trainer.readers.table.kernels import assemble_rows
-
-        def encode(encoder: Any, start: int, seen: Seen) -> tuple[SparseRows, np.ndarray]:
+    ) -> list[_EncodedTexts]:
+        def encode(encoder: Any, start: int, seen: Seen) -> _EncodedTexts:
             cells = block.cells(encoder.column, optional)
             own = encoder.encode(block, cells, decimal, seen)
             return SparseRows(own.offsets, own.columns + start, own.values, width), cells.codes
 
         width = self.width
-        encoded = map_columns(encode, self.encoders, self._starts(), seen, rows=len(block))
+        return list(map_columns(encode, self.encoders, self._starts(), seen, rows=len(block)))
+
+    def _assemble(self, encoded: list[_EncodedTexts]) -> SparseRows:
+        """Each cell picks its text's entries from one matrix of all the encoded texts."""
+        from trainer.readers.table.kernels import assemble_rows
+
         parts, codes = zip(*encoded, strict=True)
         by_text, picks = stack(parts), np.array(codes)
         picks[1:] += np.cumsum([len(part) for part in parts[:-1]], dtype=np.int32)[:, None]
@@ -143,7 +151,7 @@ class Encoding:
             by_text.offsets, by_text.columns, by_text.values, picks
         )
         make = sum_repeats if self.is_mixed else SparseRows
-        return make(offsets, columns, values, width)
+        return make(offsets, columns, values, by_text.width)
 
     def _starts(self) -> list[int]:
         """Each encoder's first feature."""

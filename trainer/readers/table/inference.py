@@ -74,18 +74,19 @@ class Column:
     def _are_numbers(self, counts: dict[str, int], or_infinite: bool = False) -> bool:
         """A few other cells among numbers are more likely mistakes, which `Numeric` will report."""
         total = sum(counts.values())
-        numbers = sum(
-            count
-            for cell, count in counts.items()
-            if self._is_amount(cell) or (or_infinite and is_infinite(cell))
-        )
-        return numbers > total / 2 and total - numbers <= max(1, total / 10)
+        others, allowed = 0, max(1, total / 10)
+        for cell, count in counts.items():
+            if not (self._is_amount(cell) or (or_infinite and is_infinite(cell))):
+                others += count
+            if others > allowed:
+                return False
+        return others < total / 2
 
     def _is_amount(self, cell: str) -> bool:
         return is_number(cell, self.decimal) or bool(_AMOUNT.fullmatch(cell))
 
     def _share(self, fits: Callable[[str], object]) -> float:
-        fitting = sum(count for cell, count in self.filled.items() if fits(cell))
+        fitting = sum(map(self.filled.__getitem__, filter(fits, self.filled)))
         return fitting / max(sum(self.filled.values()), 1)
 
     def _unfit_kind(self) -> str | None:
@@ -155,7 +156,10 @@ def _count_cells(training: Training, name: str, most: int) -> collections.Counte
                 if rows:
                     counts[text] += rows
         if max(len(counts), distinct) > most:
-            return _count_sample(training, name, most)
+            sample = _count_sample(training, name, most)
+            if len(sample) > most // 100:  # If not, it may have missed all that is filled in.
+                return sample
+            most = training.rows
     return counts
 
 
@@ -163,9 +167,7 @@ def _count_sample(training: Training, name: str, rows: int) -> collections.Count
     counts, step = collections.Counter[str](), -(-training.rows // rows)
     for block in training.table.blocks:
         texts, codes = block.cells(name)
-        counts.update(
-            texts.strings[code] for code in codes[training.is_chosen[block.rows]][::step].tolist()
-        )
+        counts.update(map(texts.string, codes[training.is_chosen[block.rows]][::step].tolist()))
     return counts
 
 

@@ -1,6 +1,6 @@
-"""Work on several columns at once. Arrow, NumPy and the kernels release Python's lock."""
+"""Work on several columns or blocks at once. Arrow, NumPy and the kernels release Python's lock."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -18,3 +18,13 @@ def map_columns(function: Callable[..., T], *arguments: Iterable[Any], rows: int
 
     with ThreadPoolExecutor(min(pa.cpu_count(), _MOST_THREADS)) as threads:
         yield from threads.map(function, *arguments)
+
+
+def one_ahead(items: Iterable[T]) -> Generator[T, None, None]:
+    """The items, none of which is None. A thread makes the next while this one is in use."""
+    remaining = iter(items)
+    with ThreadPoolExecutor(1) as thread:
+        following = thread.submit(next, remaining, None)
+        while (item := following.result()) is not None:
+            following = thread.submit(next, remaining, None)
+            yield item
