@@ -157,9 +157,10 @@ def _count_cells(training: Training, name: str, most: int) -> collections.Counte
                     counts[text] += rows
         if max(len(counts), distinct) > most:
             sample = _count_sample(training, name, most)
-            if len(sample) > most // 100:  # If not, it may have missed all that is filled in.
-                return sample
-            most = training.rows
+            # One with few texts may have missed what is filled in.
+            return (
+                sample if len(sample) > most / 100 else _count_cells(training, name, training.rows)
+            )
     return counts
 
 

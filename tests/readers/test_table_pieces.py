@@ -1,0 +1,132 @@
+"""Tables that are parsed in pieces, and kept in the cache."""
+
+import csv
+import io
+import random
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import pytest
+from sklearn.utils import murmurhash3_32
+
+from tests.readers.helpers import all_rows, dense
+from trainer.errors import DataError
+from trainer.readers import TableReader
+from trainer.readers import cache as cache_module
+from trainer.readers.table import delimited, parquet, reader, store, texts, threads
+from trainer.readers.table.texts import Index, Packed, count_texts
+
+ROLES = {"n": "numeric", "c": "categorical", "t": "text"}
+PLAIN = ["a", "B", "b", "7", "7.0", "", "NA", "x y", "é", " pad "]
+AWKWARD = ['say "hi"', "a,b", "a;b", "two\nlines", "it's"]
+
+
+def use_small_pieces(patch):
+    patch.setattr(delimited, "HEAD_CHARACTERS", 600)
+    patch.setattr(delimited, "PIECE_CHARACTERS", 150)
+    patch.setattr(parquet, "BLOCK_CELLS", 100)
+    patch.setattr(store, "UNCACHED_BYTES", 0)
+    patch.setattr(threads, "_FEWEST_ROWS", 5)
+    patch.setattr(texts, "_TEXTS_TO_MERGE", 3)
+    patch.setattr(cache_module, "IN_MEMORY_BYTES", 100)
+
+
+def fit(path, **options):
+    table = TableReader("classes", label="y", roles=ROLES, rules=2, **options)
+    return table, table.fit(path, all_rows)[0]
+
+
+def random_rows(chance):
+    """Cells that need quotation marks come only late."""
+    late = chance.randrange(100, 300)
+    return [
+        [
+            row % 2,
+            chance.choice(["", row, row / 8]),
+            *chance.choices(PLAIN + AWKWARD * (row > late and chance.random() < 0.1), k=2),
+        ]
+        for row in range(250)
+    ]
+
+
+def as_users_save_it(rows, chance):
+    file = io.StringIO()
+    writer = csv.writer(
+        file, delimiter=chance.choice(",;|"), lineterminator=chance.choice(["\n", "\r\n"])
+    )
+    writer.writerow("ynct")
+    for row in rows:
+        writer.writerow(row)
+        if chance.random() < 0.02:
+            writer.writerow(chance.choice([[], [""] * 4, "ynct"]))
+    return chance.choice(["", "\ufeff"]) + file.getvalue()
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_pieces_of_text_and_of_parquet_give_the_whole_tables_result(seed, write, monkeypatch):
+    chance = random.Random(seed)
+    rows, options = random_rows(chance), {"hash_features": 64} if seed % 3 == 0 else {}
+    columns = {name: [str(row[at]) for row in rows] for at, name in enumerate("ynct")}
+    pa.parquet.write_table(pa.table(columns), stored := write("", "rows.parquet"))
+    _, expected = fit(stored, **options)
+
+    use_small_pieces(monkeypatch)
+    for path in (write(as_users_save_it(rows, chance)), stored):
+        _, found = fit(path, **options)
+        np.testing.assert_allclose(dense(found), dense(expected), atol=1e-6)
+        assert found.targets.tolist() == [row[0] for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ("1,2,a", "line 403: the row has 3 cells"),
+        ("1,x,a,b", "line 403: 'x' in the numeric column"),
+        ('1,2,"a,b', "line 403: the quoting is broken"),
+        (",2,a,b", "line 403: "),
+    ],
+)
+def test_a_late_mistake_has_its_line(row, message, write, monkeypatch):
+    use_small_pieces(monkeypatch)
+    good = "0,1,a,bb\n1,2,b,cc\n" * 100
+    with pytest.raises(DataError, match=message):
+        fit(write(f"y,n,c,t\n{good}\n{good}{row}\n{good}"))
+
+
+def test_a_second_run_parses_nothing_until_the_file_changes(write, cache, monkeypatch, caplog):
+    use_small_pieces(monkeypatch)
+    parsed = []
+    monkeypatch.setattr(
+        reader, "parse_delimited", lambda *given: parsed.append(delimited.parse_delimited(*given))
+    )
+    content = "Report\ny,n,c,t\n" + "0,1,a,bb\n1,2,b,cc\n" * 100
+    path = write(content)
+    first, second = fit(path)[1], fit(path, min_count=2)[1]
+    assert len(parsed) == 1 and caplog.text.count("skipped a title") == 2
+    np.testing.assert_array_equal(dense(first), dense(second))
+    path.write_text(content + "1,3,c,dd\n")
+    assert len(fit(path)[1]) == 201 and len(parsed) == 2
+
+
+def random_texts(count):
+    chance = random.Random(0)
+    return ["".join(chance.choices("ab0é語", k=chance.randrange(10))) for _ in range(count)]
+
+
+def test_the_hash_is_scikit_learns():
+    strings = random_texts(300)
+    expected = [murmurhash3_32("c\t" + each) for each in strings]
+    assert Packed.of(strings).hashes("c\t").tolist() == expected
+
+
+def test_texts_are_counted_and_found_as_a_dict_would(monkeypatch):
+    use_small_pieces(monkeypatch)
+    strings = random_texts(600)
+    blocks = [(Packed.of(strings[at : at + 50]), np.ones(50, int)) for at in range(0, 300, 50)]
+    distinct, counts = count_texts(blocks)
+    known = sorted(set(strings[:300]))
+    assert distinct.strings(counts > 0) == known
+    assert counts.tolist() == list(map(strings[:300].count, known))
+    expected = [known.index(each) if each in known else -1 for each in strings]
+    assert Index(known).find(Packed.of(strings)).tolist() == expected

@@ -1,0 +1,92 @@
+"""A row of weight 3 is three copies of it, and a soft label is two rows that share a weight."""
+
+import numpy as np
+import pytest
+import scipy.sparse
+import torch
+from sklearn import metrics
+from torch.testing import assert_close
+
+from tests.support.data import matrix, sgd, weights
+from trainer import SparseDataset, SparseLoader, Trainer, tasks
+from trainer.errors import ConfigError
+from trainer.models import MLP
+
+RANDOM = np.random.default_rng(0)
+X, WEIGHTS = matrix(40, density=0.4), RANDOM.integers(0, 4, 40)
+PROBLEMS = {
+    "two classes": (tasks.Classification, RANDOM.integers(0, 2, 40), 1),
+    "class weights": (lambda: tasks.Classification([1, 3]), RANDOM.integers(0, 2, 40), 1),
+    "four classes": (tasks.Classification, RANDOM.integers(0, 4, 40), 4),
+    "label sets": (tasks.Multilabel, scipy.sparse.csr_array(RANDOM.random((40, 6)) < 0.3), 6),
+    "values": (tasks.Regression, RANDOM.normal(size=40), 1),
+}
+
+
+def fitted(task, data, outputs=1, device_ids=(), batch_size=1000, **settings):
+    torch.manual_seed(0)
+    model = MLP(X.shape[1], outputs, hidden=[5])
+    trainer = Trainer(model, task, sgd(), list(device_ids), max_epochs=3, **settings)
+    trainer.fit(SparseLoader(data, batch_size))
+    return trainer
+
+
+def assert_same(trainer, data, reference, copies):
+    assert_close(weights(trainer.model), weights(reference.model))
+    found = trainer.evaluate(SparseLoader(data, 7))
+    expected = reference.evaluate(SparseLoader(copies))
+    assert found | {"rows": 0} == pytest.approx(expected | {"rows": 0}, abs=1e-5)
+
+
+@pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.parametrize(
+    "placement", [{}, {"device_ids": [1, 0]}, {"batch_size": 11, "accumulate": 4}], ids=str
+)
+def test_a_weight_is_that_many_copies(sim, name, placement):
+    make, y, outputs = PROBLEMS[name]
+    rows = np.arange(40).repeat(WEIGHTS)
+    data, copies = SparseDataset(X, y, extras={"weight": WEIGHTS}), SparseDataset(X[rows], y[rows])
+    trainer = fitted(make(), data, outputs, **placement)
+    assert_same(trainer, data, fitted(make(), copies, outputs), copies)
+
+
+def test_weighted_metrics_are_scikit_learns():
+    y, weight = PROBLEMS["two classes"][1], np.linspace(0.1, 3, 40)
+    data = SparseDataset(X, y, extras={"weight": weight})
+    trainer = fitted(tasks.Classification(), data)
+    found, scores = trainer.evaluate(SparseLoader(data, 7)), trainer.predict(SparseLoader(data))
+    expected = {
+        "loss": metrics.log_loss(y, scores, sample_weight=weight),
+        "accuracy": metrics.accuracy_score(y, scores > 0.5, sample_weight=weight),
+        "auroc": metrics.roc_auc_score(y, scores, sample_weight=weight),
+        "rows": 40,
+    }
+    assert found == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize("class_weights", [None, [1, 3]], ids=str)
+def test_a_rate_with_its_impressions_is_the_rows_that_it_sums_up(class_weights):
+    clicks, rows = np.arange(40) % 5, np.arange(40).repeat(4)
+    data = SparseDataset(X, clicks / 4, extras={"weight": np.full(40, 4)})
+    copies = SparseDataset(X[rows], (np.arange(160) % 4 < clicks[rows]).astype(int))
+    trainer, reference = (
+        fitted(tasks.Classification(class_weights), each) for each in (data, copies)
+    )
+    assert_same(trainer, data, reference, copies)
+
+
+def test_a_batch_that_weighs_nothing_changes_nothing():
+    y, weight = PROBLEMS["two classes"][1], (np.arange(40) < 20).astype(float)
+    data = SparseDataset(X, y, extras={"weight": weight})
+    found = fitted(tasks.Classification(), data, batch_size=20)
+    expected = fitted(tasks.Classification(), SparseDataset(X[:20], y[:20]))
+    assert_close(weights(found.model), weights(expected.model))
+
+
+def test_a_loss_that_cannot_take_weights_is_refused():
+    class Absolute(tasks.Regression):
+        def loss_sum(self, outputs, targets):
+            return (outputs.flatten() - targets).abs().sum()
+
+    with pytest.raises(ConfigError, match="define loss_terms"):
+        fitted(Absolute(), SparseDataset(X, PROBLEMS["values"][1], extras={"weight": WEIGHTS}))
