@@ -64,8 +64,9 @@ def frappe(folder: Path) -> list[list[str]]:
     model = logistic_regression().fit(x, train.label)
     theirs = roc_auc_score(test.label, model.decision_function(test_x))
     rows = []
-    for model in ("model=deepfm", "model=dcn"):
-        ours = our_scores("auroc", *table_of_ids(folder, "label"), model, "trainer.monitor=auroc")
+    for model in ("model=deepfm model.factors=64", "model=deepfm", "model=dcn"):
+        settings = *model.split(), "trainer.monitor=auroc"
+        ours = our_scores("auroc", *table_of_ids(folder, "label"), *settings)
         peer = "Logistic regression", f"{theirs:.4f}"
         rows.append(["Frappe", "AUROC", f"`{model}`", summary(ours), *peer])
     return rows

@@ -77,3 +77,21 @@ def test_shipped_experiments(cli, data_dir, name):
         ours = mean(result[metric] for result in results)
         theirs = float(claim["scikit-learn"].split()[0])
         assert lead(metric, ours, theirs) >= least_lead(claim), f"{ours:.4f} contradicts {claim}"
+
+
+@pytest.mark.parametrize(("name", "metric"), [("criteo", "loss"), ("mq2008", "ndcg_at_10")])
+def test_clicks_and_queries_are_near_their_peers(cli, data_dir, name, metric):
+    lines = (ROOT / "docs/scores.md").read_text().splitlines()
+    [row] = [line for line in lines if f"| `experiment={name}` |" in line]
+    theirs = float(row.split(" | ")[-1].split()[0])
+    run = cli(f"experiment={name}", f"data_dir={prepare(data_dir, cli.home / 'data')}")
+    assert run.metrics["test"][metric] == pytest.approx(theirs, abs=0.01)
+
+
+@pytest.mark.parametrize("model", ["deepfm", "dcn"])
+def test_deep_models_beat_a_constant_on_few_clicks_with_no_tuning(cli, data_dir, model):
+    folder = prepare(data_dir, cli.home / "data") / "criteo_tiny"
+    files = f"data.train={folder}/train.csv", f"data.test={folder}/test.csv"
+    roles = "data.label=Label", "data.roles={Id:ignore,I*:log}", "data.val_fraction=0.3"
+    scores = cli("data=table", *files, *roles, f"model={model}").metrics["test"]
+    assert scores["loss"] < 0.5047 and scores["auroc"] > 0.65
