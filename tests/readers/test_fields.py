@@ -134,3 +134,60 @@ def test_plain_libsvm_has_no_fields(write):
     reader.fit(write("0 1:1\n1 2:1\n"), all_rows)
     with pytest.raises(ConfigError, match=r"model\.fields="):
         reader.fields()
+
+
+def test_an_empty_list_is_nothing_new(write, caplog):
+    reader, _ = table(write, ["[]", "a|b"] * 15, "multi")
+    reader.encode([{"x": []}])
+    assert "seen in training" not in caplog.text
+    reader.encode([{"x": ["c"]}])
+    assert "seen in training" in caplog.text
+
+
+def test_hashed_ids_that_were_trained_on_further_are_not_new(write, caplog):
+    reader, _ = table(write, "ab", "id", hash_features=1000)
+    reader.fit_like(reader.state_dict(), write("y\tx\n0\tc\n1\td\n"), all_rows)
+    caplog.clear()
+    reader.encode([{"x": name} for name in "abcd"])
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(("later", "width"), [("0,NA\n1,\n", 2), ("0,NA\n1,EU\n", 1)])
+def test_na_grows_into_a_category_only_beside_the_usual_spelling_of_no_value(write, later, width):
+    reader = TableReader("classes", label="y", roles={"x": "id"}, rules=2)
+    reader.fit(write("y,x\n0,EU\n1,\n"), all_rows)
+    data, _ = reader.fit_like(reader.state_dict(), write("y,x\n" + later), all_rows, grow=True)
+    assert data.shape[1] == width and dense(data)[0].sum() == width - 1
+
+
+@pytest.mark.parametrize("header", ["x,y", '"x","y"'])
+def test_files_that_were_joined_with_their_byte_order_marks(write, header):
+    path, reader = write(f"\ufeff{header}\na,0\nb,1\n" * 2), TableReader("classes", label="y")
+    assert dense(reader.fit(path, all_rows)[0]).tolist() == [[1, 0], [0, 1]] * 2
+
+
+def test_soft_labels_with_a_decimal_comma(write):
+    reader = TableReader("classes", label="y", decimal=",")
+    data, _ = reader.fit(write("y;x\n0,25;a\n1,0;b\n0;a\n"), all_rows)
+    assert data.targets.tolist() == [0.25, 1, 0]
+
+
+@pytest.mark.parametrize("classes", [None, [0, 1]], ids=str)
+def test_a_rate_above_one_is_the_label_that_is_blamed(write, classes):
+    reader = TableReader("classes", label="y", classes=classes)
+    with pytest.raises(DataError, match=r"line 32: the label '1\.2' is outside 0 to 1"):
+        reader.fit(write("y,x\n" + "0.5,a\n" * 30 + "1.2,b\n"), all_rows)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options", "message"),
+    [
+        ("classes", {"weight": "w"}, "every validation row has the weight 0"),
+        ("grades", {"group": "x"}, "every query has one row"),
+        ("grades", {"group": "Y"}, "is the label"),
+    ],
+)
+def test_weights_and_groups_that_would_give_a_meaningless_score(write, kind, options, message):
+    path = write("y,x,w\n0,a,1\n1,b,2\n0,c,0\n1,d,0\n")
+    with pytest.raises((ConfigError, DataError), match=message):
+        TableReader(kind, label="y", **options).fit(path, Holdout(0.5, "tail", 0))

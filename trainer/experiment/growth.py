@@ -1,6 +1,7 @@
 """`data.grow`: a checkpoint's weights in a model that has more features."""
 
 import copy
+import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from trainer.loop.state.parts import Weights
 from trainer.placement.devices import CPU
 from trainer.shares import Share
 
+log = logging.getLogger("trainer")
+
 _PIECE_ELEMENTS = 1 << 22
 
 
@@ -26,7 +29,10 @@ class Growth(NamedTuple):
         widened: Any = copy.copy(saved)  # It keeps the `_metadata`.
         is_any_wider = False
         for name, own in weights.state_dict().items():
-            if name not in saved or (dim := self._grown_dimension(saved[name], own)) is None:
+            if name not in saved:
+                continue
+            if (dim := self._grown_dimension(saved[name], own)) is None:
+                widened[name] = self._of_one_size(name, saved[name], own)
                 continue
             if isinstance(own, Share) and dim == 0:
                 self._fill(saved[name], own.values, own.split.rows)
@@ -37,10 +43,28 @@ class Growth(NamedTuple):
         if self.width > len(self.moved) and not is_any_wider:
             raise CheckpointError(
                 f"data.grow makes {len(self.moved):,} features {self.width:,}, but none of the "
-                "model's weights grows with them. Let its constructor take in_features or fields, "
-                "and leave those out of the config."
+                "model's weights has grown likewise. It must be the checkpoint's model, with one "
+                "table for all features, sized by in_features or fields; if the config sets "
+                "those, give the new sizes."
             )
         return widened
+
+    def _of_one_size(self, name: str, old: Any, own: Any) -> Any:
+        """Whole numbers that a constructor computes, such as fields' offsets, may be outdated."""
+        are_alike = isinstance(old, Tensor) and isinstance(own, Tensor) and old.shape == own.shape
+        if not are_alike or own.dtype not in (torch.int32, torch.int64) or not own.dim():
+            return old
+        before, now = old.numpy(force=True), own.numpy(force=True)
+        places = np.append(self.moved, self.width)
+        are_features = ((before >= 0) & (before < len(places))).all()
+        if are_features and np.array_equal(places[before], now):
+            return own
+        if not np.array_equal(before, now):
+            log.warning(
+                f"data.grow leaves the buffer {name} as the checkpoint has it. If it is computed "
+                "from the fields, the model is now wrong: register it with persistent=False."
+            )
+        return old
 
     def _grown_dimension(self, old: Any, new: Any) -> int | None:
         shapes = [getattr(each, "shape", ()) for each in (old, new)]

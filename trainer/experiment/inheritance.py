@@ -16,6 +16,11 @@ Plain = dict[str, Any]
 GROUPS = ("data", "task", "model", "optimizer", "scheduler", "logger")
 ABSENT = object()
 _SHOWN = 8
+# Further training does not inherit these. Losing any but the usual values is worth a warning.
+_WAYS_TO_VALIDATE = (
+    ("data", "val_split", ("stratified", "random")),
+    ("trainer", "monitor", ("loss",)),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +98,10 @@ def for_warm_start(composed: Plain, saved: Plain, given: Given) -> Plain:
         reader = {key: value for key, value in saved["data"].items() if key not in DATA_KEYS}
         input_form = {"layout": saved["data"]["layout"], "rules": saved["data"].get("rules", 1)}
         base["data"] = data | reader | input_form
+    for group, key, usual in _WAYS_TO_VALIDATE:
+        earlier = saved[group].get(key, usual[0])
+        if earlier not in (*usual, composed[group].get(key)) and not given.has(group, key):
+            log.warning(f"The checkpoint's run had {group}.{key}={earlier}; to keep that, set it.")
     return _merge(composed, base, given)
 
 

@@ -36,6 +36,8 @@ def keep_fitted_options(config: Config, origin: Origin) -> None:
     own, saved = config.data.reader, origin.summary["config"]["data"]
     advice = " To fit them again, set data.refit=true." if config.mode == "train" else ""
     keys = list(getattr(components.locate(own, "data"), "fitted_options", ()))
+    if config.data.grow:  # Then it says which new terms are added.
+        keys = [key for key in keys if key != "min_count"]
     if _only_reorders(own.get("classes"), state["classes"]):
         keys.append("classes")
     for key in keys:

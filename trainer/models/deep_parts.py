@@ -30,5 +30,8 @@ class Head(nn.Linear):
 
 
 def damping(fields: Sequence[int]) -> float:
-    """A factor for a sum over pairs of fields, which with dozens would drown the other terms."""
-    return min(1.0, (_UNDAMPED_FIELDS / len(fields)) ** 2)
+    """A factor for a sum over pairs of fields, which with dozens would drown the other terms.
+
+    A square would offset their number. The cube did better on held-out clicks with 39 fields.
+    """
+    return min(1.0, (_UNDAMPED_FIELDS / len(fields)) ** 3)

@@ -113,7 +113,8 @@ class Reader(abc.ABC):
         earlier, self.weighting = self.weighting, Weighting(self.weighting.steps)
         self.weighting.fit(rows, split(len(rows), labels)[0])
         self.weighting.keep(earlier, self.moved)
-        log.info(f"{labels.name} adds {rows.width - self.width:,} features to {self.width:,}.")
+        if rows.width > self.width:
+            log.info(f"{labels.name}: {rows.width:,} features, up from {self.width:,}.")
         self.width = rows.width
         return rows, labels
 
@@ -239,6 +240,17 @@ class Reader(abc.ABC):
     def _parts(self, rows: SparseRows, labels: Labels, split: SplitOnce) -> Parts:
         whole = self._dataset(rows, labels)
         training, validation = split(len(rows), labels)
+        for name, part in (("training", training), ("validation", validation)):
+            if labels.weights is not None and len(part) and not labels.weights[part].any():
+                raise DataError(
+                    f"{labels.name}: every {name} row has the weight 0; drop such rows, or change "
+                    "data.val_split or data.val_fraction"
+                )
+        if GROUP in whole.stored_extras and whole.stored_extras[GROUP].max() + 1 == len(whole):
+            raise DataError(
+                f"{labels.name}: every query has one row, so there is nothing to rank; check "
+                "data.group or qid"
+            )
         return (
             whole if len(training) == len(whole) else whole.subset(training),
             whole.subset(validation) if len(validation) else None,

@@ -21,6 +21,7 @@ from trainer.readers.labels import (
     as_numbers,
     check_counts,
     choose_task,
+    refuse_stray_rate,
     show,
 )
 
@@ -68,6 +69,7 @@ def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
     else:
         numbers = as_numbers(labels)
         if len(bad := np.flatnonzero((numbers != np.rint(numbers)) | (abs(numbers) >= _EXACT))):
+            refuse_stray_rate(labels)
             raise labels.fault(
                 bad[0],
                 "cannot name a class, which takes a whole number below 2**53. To predict real "

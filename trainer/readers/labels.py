@@ -110,6 +110,18 @@ def are_soft(labels: Labels) -> bool:
     return bool(are_within and ((numbers > 0) & (numbers < 1)).any())
 
 
+def refuse_stray_rate(labels: Labels) -> None:
+    """Or the first probability would be blamed for not being a class."""
+    numbers = as_numbers(labels)
+    is_outside, is_between = (numbers < 0) | (numbers > 1), (numbers > 0) & (numbers < 1)
+    if 0 < is_outside.sum() < is_between.sum() / 10 and np.isfinite(numbers).all():
+        raise labels.fault(
+            is_outside.argmax(),
+            "is outside 0 to 1, where the others lie. If they are probabilities, correct it; if "
+            f"not, {choose_task('values')}",
+        )
+
+
 def class_numbers(labels: Labels, classes: list[Any]) -> np.ndarray:
     """Each label's place among the classes, or -1."""
     if labels.texts is None and not isinstance(classes[0], str):
@@ -155,6 +167,7 @@ def encode_labels(labels: Labels, kind: str, classes: list[Any] | None) -> Targe
     listed = ", ".join(map(show, classes[:10])) + (", ..." if len(classes) > 10 else "")
     problem = f"is not among the training file's labels ({listed})"
     if unseen.any() and (kind == "classes" or unseen.all()):
+        refuse_stray_rate(labels)
         raise labels.fault(
             unseen.argmax(),
             f"{problem}; spell every label as that file does, and drop rows of other classes, or "

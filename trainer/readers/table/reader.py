@@ -82,6 +82,8 @@ class TableReader(Reader):
         require_extra("tables", "data=table", "duckdb", "pyarrow", "scikit-learn")
         self.label = options.name("label", label)
         self.weight, self.group = options.name("weight", weight), options.name("group", group)
+        if self.group and loose(self.group) == loose(self.label):
+            raise ConfigError(f"data.group={group} is the label; name the column of queries")
         self.keep = options.names("keep", keep)
         lists = {"ignore": ignore, "numeric": numeric, "categorical": categorical, "text": text}
         self._roles = Roles(lists, roles)
@@ -155,6 +157,8 @@ class TableReader(Reader):
         table = self._open(files, self._roles.listed, labelled=True)
         self._training_separator = table.parts[0].separator
         inference.warn_of_partitions(table)
+        if lacking := [name for name in self.keep if not table.has(name)]:
+            log.warning(f"{table.name} lacks {lacking} of data.keep, which mode=predict will need")
         labels = self._labels(table, is_training=True)
         self._fit_encoding(self._training(table, labels, split))
         if not any(encoder.width for encoder in self._encoding.encoders):
@@ -198,7 +202,11 @@ class TableReader(Reader):
 
     def _read_further(self, files: list[Path]) -> tuple[SparseRows, Labels]:
         table = self._open_further(files)
-        return self._features(table), self._labels(table, is_training=True)
+        rows, labels = self._features(table), self._labels(table, is_training=True)
+        every_row = Training(table, np.ones(len(table), bool), optional=self._optional)
+        for terms in self._encoding.terms:
+            terms.note_buckets(every_row)
+        return rows, labels
 
     def _grow(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels, np.ndarray]:
         table = self._open_further(files)

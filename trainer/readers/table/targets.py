@@ -1,6 +1,7 @@
 """The columns that say what to learn from a row: its label, its weight and its group."""
 
 import dataclasses
+import re
 
 import numpy as np
 
@@ -10,6 +11,8 @@ from trainer.readers.files import shorten
 from trainer.readers.labels import REAL_KINDS, Labels, as_numbers, warn_of_misread_sets
 from trainer.readers.table.cells import Block, Table
 from trainer.readers.table.values import categories, read_numbers
+
+_RATE = re.compile(r"[01],[0-9]+(?:[eE]-[0-9]+)?")
 
 
 def read_labels(
@@ -24,6 +27,8 @@ def read_labels(
             texts = [text.replace("\N{MINUS SIGN}", "-") for text in texts]
             if decimal == ",":  # Swapped, so that a point is not taken for the decimal mark.
                 texts = [text.translate(str.maketrans(",.", ".,")) for text in texts]
+        elif kind == "classes" and decimal == ",":
+            texts = [text.replace(",", ".") if _RATE.fullmatch(text) else text for text in texts]
         if rules == 1 and not parts:
             warn_of_misread_sets(texts, between, table.name)
         labels = Labels.from_cells(texts, between, table.name, block.locate, rules)

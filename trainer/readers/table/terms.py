@@ -80,12 +80,26 @@ class Terms(abc.ABC):
         return doubt
 
     def grow(self, training: Training, min_count: int) -> None:
+        found = [
+            null
+            for texts, repeats in training.counted(self.column)
+            for at, null in _nulls_in(texts).items()
+            if repeats[at]
+        ]
+        if set(found) & set(self.nulls):  # Beside the usual spelling, NA means something else.
+            self.nulls = list(dict.fromkeys(self.nulls + list(filter(None, found))))
         counted = training.counted(self.column)
         earlier, kept = self._weighting, np.arange(self.width)
         self._add_terms(
             ((self._with_own_nulls(t), n) for t, n in counted), training.rows, min_count
         )
         self._weighting.keep(earlier, kept)
+
+    def note_buckets(self, training: Training) -> None:
+        """Hashed terms that are trained on are no longer new."""
+        if self.used_buckets is not None:
+            used = self._buckets_in(training.counted(self.column))
+            self.used_buckets = np.union1d(self.used_buckets, used)
 
     def _add_terms(self, counted: Counted, rows: int, min_count: int) -> int:
         """The new ones that are common enough follow the others. Returns how many were found."""
@@ -99,20 +113,22 @@ class Terms(abc.ABC):
         return len(counts)
 
     def _fit_buckets(self, counted: Counted, rows: int) -> None:
-        if self.is_text:
-            require_weighable("tfidf", self.width)
-        counts = np.zeros(self.width, np.int64 if self.is_text else bool)
+        if not self.is_text:
+            self.used_buckets = self._buckets_in(counted)
+            return
+        require_weighable("tfidf", self.width)
+        counts = np.zeros(self.width, np.int64)
         for texts, repeats in counted:
             found = self._count(texts)
-            by_entry = repeats.repeat(np.diff(found.offsets))
-            if self.is_text:
-                np.add.at(counts, found.columns, by_entry)
-            else:
-                counts[found.columns[by_entry > 0]] = True
-        if self.is_text:
-            self._weighting = Weighting.of_frequencies(counts, rows)
-        else:
-            self.used_buckets = np.flatnonzero(counts).astype(np.int32)
+            np.add.at(counts, found.columns, repeats.repeat(np.diff(found.offsets)))
+        self._weighting = Weighting.of_frequencies(counts, rows)
+
+    def _buckets_in(self, counted: Counted) -> np.ndarray:
+        is_used = np.zeros(self.width, bool)
+        for texts, repeats in counted:
+            found = self._count(texts)
+            is_used[found.columns[repeats.repeat(np.diff(found.offsets)) > 0]] = True
+        return np.flatnonzero(is_used).astype(np.int32)
 
     def _doubt(self, terms: int, rows: int) -> str | None:
         if not self.vocabulary:
@@ -130,7 +146,7 @@ class Terms(abc.ABC):
         nulls = _nulls_in(cells.texts)
         counts = self._count(self._with_own_nulls(cells.texts, nulls))
         if seen.is_judged:
-            is_new = ~self._have_known_terms(counts)
+            is_new = self._are_new(cells.texts, counts)
             if nulls or is_new.any():
                 repeats = np.bincount(cells.codes, minlength=len(is_new))
                 is_new[list(nulls)] = False
@@ -150,13 +166,14 @@ class Terms(abc.ABC):
             strings[at] = self.nulls[0]
         return Texts(strings)
 
-    def _have_known_terms(self, counts: SparseRows) -> np.ndarray:
+    def _are_new(self, texts: Texts, counts: SparseRows) -> np.ndarray:
+        """Whether each has no term that is known."""
         offsets = counts.offsets
         if (used := self.used_buckets) is not None:
             places = used.searchsorted(counts.columns)
             is_used = places < used.searchsorted(counts.columns, "right")
             offsets = np.concatenate([[0], is_used.cumsum()])[offsets]
-        return offsets[1:] > offsets[:-1]
+        return offsets[1:] == offsets[:-1]
 
     def _columns(self, terms: Packed) -> np.ndarray:
         """Each term's, or -1."""
@@ -235,6 +252,12 @@ class Bags(Terms):
                 for term in set(self._split(text)) if rows else ():
                     counts[term] = counts.get(term, 0) + rows
             yield Packed.of(list(counts)), np.fromiter(counts.values(), np.int64)
+
+    def _are_new(self, texts: Texts, counts: SparseRows) -> np.ndarray:
+        are_new = super()._are_new(texts, counts)
+        for at in () if self.is_text else np.flatnonzero(are_new).tolist():
+            are_new[at] = bool(self._split(texts.string(at)))  # An empty list is nothing new.
+        return are_new
 
     def _count(self, texts: Texts) -> SparseRows:
         lengths, columns = [0], []

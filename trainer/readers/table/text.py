@@ -29,7 +29,8 @@ class Text:
         """The number of the next line, and whole lines from there: about `size` characters."""
         first = self._lines + 1
         start, end = self._stream.read(size), self._stream.readline(MAX_CELL)
-        piece = start + end
+        # Files that were joined end to end may each have begun with a byte-order mark.
+        piece = (start + end).removeprefix("\ufeff").replace("\n\ufeff", "\n")
         self._characters += len(piece)
         self._require_within_limits(self._characters, len(start) - start.rfind("\n") - 1 + len(end))
         if (nul := piece.find("\0")) >= 0:
