@@ -35,10 +35,13 @@ ROLES = {"I*": "log", "C*": "categorical"}
 HASHED = {"roles": ROLES, "hash_features": 1 << 24, "by_field": True}
 WAYS = {"Vocabulary": {"roles": ROLES}, "Hashed": HASHED, "Vocabulary, roles inferred": {}}
 TIME_ONE_ROW = """
-import statistics, sys, timeit, torch, trainer
+import logging, statistics, sys, timeit, torch, trainer
+logging.disable(logging.WARNING)
 torch.set_num_threads(1)
 model = trainer.load_model(sys.argv[1])
-print(statistics.median(timeit.repeat(lambda: model.predict(sys.argv[2]), number=1, repeat=50)))
+for _ in sys.stdin:
+    times = timeit.repeat(lambda: model.predict(sys.argv[2]), number=1, repeat=10)
+    print(statistics.median(times), flush=True)
 """
 
 
@@ -123,6 +126,23 @@ def trained(path: Path, checkout: str | Path, *options: str) -> Path:
     return folder
 
 
+def typical(work: Callable[..., Any], *arguments: Any) -> float:
+    return median(seconds(work, *arguments) for _ in range(10))
+
+
+def timer_in(checkout: str, path: Path, one: Path) -> Callable[[], float]:
+    """Has a process of that checkout score the file, whenever it is its turn."""
+    command = [sys.executable, "-c", TIME_ONE_ROW, trained(path, checkout), one]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    child = subprocess.Popen(command, cwd=checkout, **pipes)
+
+    def ask() -> float:
+        print(file=child.stdin, flush=True)
+        return float(child.stdout.readline())
+
+    return ask
+
+
 def serving(folder: Path, arguments: argparse.Namespace) -> None:
     (path,), here = logs(folder, 2000), Path(__file__).resolve().parents[1]
     with path.open() as file:
@@ -131,16 +151,14 @@ def serving(folder: Path, arguments: argparse.Namespace) -> None:
     linear = trainer.load_model(trained(path, here))
     deep = trainer.load_model(trained(path, here, "model=deepfm"))
     ways = {
-        "Linear, a file": lambda: linear.predict(one),
-        "Linear, a dict": lambda: linear.predict([row]),
-        "DeepFM, a dict": lambda: deep.predict([row]),
+        "Linear, a file": lambda: typical(linear.predict, one),
+        "Linear, a dict": lambda: typical(linear.predict, [row]),
+        "DeepFM, a dict": lambda: typical(deep.predict, [row]),
     }
-    rounds = [[median(seconds(way) for _ in range(10)) for way in ways.values()] for _ in range(15)]
-    times = dict(zip(ways, map(median, zip(*rounds, strict=True)), strict=True))
     if other := arguments.baseline:
-        command = [sys.executable, "-c", TIME_ONE_ROW, trained(path, other), one]
-        printed = subprocess.run(command, check=True, capture_output=True, cwd=other).stdout
-        times = {"Linear, a file, the other checkout": float(printed)} | times
+        ways = {"Linear, a file, the other checkout": timer_in(other, path, one)} | ways
+    rounds = [[way() for way in ways.values()] for _ in range(25)]
+    times = dict(zip(ways, map(median, zip(*rounds, strict=True)), strict=True))
     first = next(iter(times.values()))
     rows = [[way, f"{1000 * each:.2f}", f"{first / each:.1f}x"] for way, each in times.items()]
     print_table(["One row", "ms", "Speed"], rows)

@@ -116,6 +116,10 @@ class Table:
     def has(self, name: str) -> bool:
         return all(part.has(name) for part in self.parts)
 
+    def locate(self, row: int) -> str:
+        block = next(block for block in self.blocks if row < block.rows.stop)
+        return block.locate(row - block.rows.start)
+
     def cells(self, name: str) -> Iterator[str]:
         """A column, row by row."""
         for block in self.blocks:

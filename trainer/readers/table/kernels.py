@@ -104,3 +104,18 @@ def assemble_rows(
                 new_values[end + entry] = values[start + entry]
             end += length
     return new_offsets, new_columns[:-1], new_values[:-1]
+
+
+@kernel
+def single_entries(columns: Array, values: Array | None) -> tuple[Array, Array, Array]:
+    """A row for each of `columns`, which is empty where that is negative."""
+    offsets = np.zeros(len(columns) + 1, np.int64)
+    new_columns, new_values = np.empty(len(columns), np.int32), np.ones(len(columns), np.float32)
+    end = 0
+    for row in range(len(columns)):
+        new_columns[end] = columns[row]
+        if values is not None:
+            new_values[end] = values[row]
+        end += columns[row] >= 0
+        offsets[row + 1] = end
+    return offsets, new_columns[:end], new_values[:end]

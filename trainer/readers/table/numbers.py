@@ -34,14 +34,14 @@ class Numeric:
         self.empty = empty  # The share of training rows that have no value.
 
     def fit(self, training: Training, decimal: str) -> None:
-        known, weights = _known_numbers(training, self.column, decimal)
+        known, weights = _known_numbers(training, self.column, decimal, self.is_log)
         self.empty = 1 - len(known) / training.rows
         if not len(known):
             return
-        known = _logarithm(known) if self.is_log else known
-        self.mean = float(np.average(known, weights=weights))
-        variance = np.average(np.square(known - self.mean), weights=weights)
-        self.deviation = float(np.ptp(known) and np.sqrt(variance)) or 1.0
+        self.mean, extent = float(np.average(known, weights=weights)), np.ptp(known)
+        known -= self.mean  # In place, since there is one for each row.
+        variance = np.average(np.square(known, out=known), weights=weights)
+        self.deviation = float(extent and np.sqrt(variance)) or 1.0
 
     def encode(self, block: Block, cells: Cells, decimal: str, seen: Seen) -> SparseRows:
         """A missing number takes the mean, and so gives no entry."""
@@ -56,12 +56,12 @@ class Numeric:
                 f"{block.locate_text(cells, (abs(scaled) > _FLOAT32_MAX).argmax())}: "
                 f"{self.column!r} is too large for float32 once standardised; correct that value"
             )
-        by_row = scaled[cells.codes]
-        known = by_row[~np.isnan(by_row)]
-        seen.empty += len(by_row) - len(known)
-        if seen.is_judged and len(known):
-            seen.medians.append(float(np.median(known)) if largest > LARGE_SHIFT else 0.0)
-            seen.counts.append(len(known))
+        empty = int(np.count_nonzero(np.isnan(scaled).take(cells.codes)))
+        seen.empty += empty
+        if seen.is_judged and empty < len(block):
+            may_have_shifted = largest > LARGE_SHIFT
+            seen.medians.append(float(np.nanmedian(scaled[cells.codes])) if may_have_shifted else 0)
+            seen.counts.append(len(block) - empty)
         values = scaled.astype(np.float32)
         return at_most_one_each(np.where(abs(values) > 0, 0, -1), 1, values)
 
@@ -115,11 +115,10 @@ def at_most_one_each(
     columns: np.ndarray, width: int, values: np.ndarray | None = None
 ) -> SparseRows:
     """A row for each of `columns`, which is empty where that is negative. Values default to 1."""
-    is_filled = columns >= 0
-    offsets = np.zeros(len(columns) + 1, np.int64)
-    is_filled.cumsum(out=offsets[1:])
-    values = np.ones(offsets[-1], np.float32) if values is None else values[is_filled]
-    return SparseRows(offsets, columns[is_filled].astype(np.int32), values, width)
+    from trainer.readers.table.kernels import single_entries
+
+    offsets, columns, values = single_entries(columns, values)
+    return SparseRows(offsets, columns, values, width)
 
 
 def checked_numbers(block: Block, cells: Cells, column: str, decimal: str) -> np.ndarray:
@@ -137,19 +136,22 @@ def checked_numbers(block: Block, cells: Cells, column: str, decimal: str) -> np
 
 
 def _known_numbers(
-    training: Training, column: str, decimal: str
+    training: Training, column: str, decimal: str, is_log: bool = False
 ) -> tuple[np.ndarray, np.ndarray | None]:
     """Those of the training rows that count, and their weights."""
-    numbers, weights = [], []
+    numbers, count, weights = np.empty(training.rows), 0, []
     for block in training.table.blocks:
         cells = block.cells(column)
-        by_row = checked_numbers(block, cells, column, decimal)[cells.codes]
+        by_text = checked_numbers(block, cells, column, decimal)
+        by_row = (_logarithm(by_text) if is_log else by_text)[cells.codes]
         is_known = training.is_chosen[block.rows] & ~np.isnan(by_row)
         if training.weights is not None:
             is_known &= training.weights[block.rows] > 0
             weights.append(training.weights[block.rows][is_known].astype(np.float64))
-        numbers.append(by_row[is_known])
-    return np.concatenate(numbers), np.concatenate(weights) if weights else None
+        known = by_row[is_known]
+        numbers[count : count + len(known)] = known
+        count += len(known)
+    return numbers[:count], np.concatenate(weights) if weights else None
 
 
 def _logarithm(numbers: np.ndarray) -> np.ndarray:

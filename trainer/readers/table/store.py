@@ -76,6 +76,8 @@ def with_dictionaries(columns: Sequence[Any]) -> list[Any]:
 
 def open_table(files: list[Path], options: Any, parse: Callable[[Path, Sink], None]) -> Table:
     """`options` are all that `parse` goes by, as plain data."""
+    import pyarrow
+
     size = sum(path.stat().st_size for path in files)
 
     def parse_all(write: Callable[[np.ndarray], None]) -> dict[str, Any]:
@@ -86,6 +88,7 @@ def open_table(files: list[Path], options: Any, parse: Callable[[Path, Sink], No
                 parse(path, sink)
                 found.append(dataclasses.asdict(sink.parsed))
                 sink.bytes_before += path.stat().st_size
+        pyarrow.default_memory_pool().release_unused()
         return {"files": found}
 
     def build(writer: Writer) -> dict[str, Any]:

@@ -18,7 +18,8 @@ _RATE = re.compile(r"[01],[0-9]+(?:[eE]-[0-9]+)?")
 def read_labels(
     table: Table, column: str, kind: str, separator: str, decimal: str, rules: int
 ) -> Labels:
-    parts: list[Labels] = []
+    parts: list[Labels] = []  # Of each block's distinct texts, from which the rows pick.
+    picks, count = np.empty(len(table), np.int64), 0
     between = separator if kind == "sets" else None
     for block in table.blocks:
         cells = block.cells(column)
@@ -34,9 +35,15 @@ def read_labels(
         labels = Labels.from_cells(texts, between, table.name, block.locate, rules)
         if kind in REAL_KINDS and np.isfinite(numbers := as_numbers(labels)).all():
             labels = dataclasses.replace(labels, values=numbers, texts=None)  # They take less room.
-        labels.offsets, labels.values = take_rows(labels.offsets, labels.values, cells.codes)
+        picks[block.rows] = cells.codes + np.int64(count)
         parts.append(labels)
-    return Labels.join(parts)
+        count += len(texts)
+    by_text = Labels.join(parts)
+    if (np.diff(by_text.offsets) == 1).all():
+        offsets, values = np.arange(len(table) + 1), by_text.values[picks]
+    else:
+        offsets, values = take_rows(by_text.offsets, by_text.values, picks)
+    return dataclasses.replace(by_text, offsets=offsets, values=values, locate=table.locate)
 
 
 def read_weights(table: Table, column: str, decimal: str) -> np.ndarray:

@@ -16,6 +16,7 @@ from trainer.readers.table.cells import Block, Cells, Counted, Training
 from trainer.readers.table.drift import Seen
 from trainer.readers.table.numbers import at_most_one_each
 from trainer.readers.table.texts import Index, Packed, Texts, count_texts
+from trainer.readers.table.threads import unlocked_cached_property
 from trainer.readers.weighting import Weighting, require_weighable
 from trainer.sparse import SparseRows
 
@@ -183,7 +184,7 @@ class Terms(abc.ABC):
         hashes = terms.hashes(prefix=f"{self.column}\t{self.analyzer.name}\t").astype(np.int64)
         return np.where(terms.are_empty(), -1, abs(hashes) % self.buckets)
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _index(self) -> Index:
         return Index(self.vocabulary)
 

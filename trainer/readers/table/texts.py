@@ -3,14 +3,16 @@
 A log has millions of codes, and to make a string of each would take longer than to parse it.
 """
 
-import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from trainer.readers.table.threads import unlocked_cached_property
+
 _CODE_BYTES = b"-_0123456789abcdefghijklmnopqrstuvwxyz"
+_NO_PREFIX = np.frombuffer(b"", np.uint8)
 _TEXTS_TO_MERGE = 1 << 20
 
 
@@ -71,7 +73,7 @@ class Texts:
         """The texts, if they hold only digits, small letters, - and _. Each is its own category."""
         return self._packed if _are_codes(self._packed.data.tobytes()) else None
 
-    @functools.cached_property
+    @unlocked_cached_property
     def folded_codes(self) -> Packed | None:
         """As `codes`, with capitals made small."""
         data = self._packed.data.tobytes().lower()
@@ -79,7 +81,7 @@ class Texts:
             self._packed._replace(data=np.frombuffer(data, np.uint8)) if _are_codes(data) else None
         )
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _packed(self) -> Packed:
         return Packed.of(self.strings)
 
@@ -96,11 +98,11 @@ class StoredTexts(Texts):
     def string(self, at: int) -> str:
         return self._array[at].as_py().strip()
 
-    @functools.cached_property
-    def strings(self) -> list[str]:  # type: ignore[override]
+    @unlocked_cached_property
+    def strings(self) -> list[str]:
         return list(map(str.strip, _strings(self._array)))
 
-    @functools.cached_property
+    @unlocked_cached_property
     def _packed(self) -> Packed:
         self._array.validate(full=True)  # The kernels do not check bounds.
         return Packed.from_arrow(self._array)
@@ -142,15 +144,14 @@ class Index:
     def __init__(self, strings: list[str]) -> None:
         from trainer.readers.table import kernels
 
+        self._find, self._hash = kernels.find_texts, kernels.murmur_hashes
         self._known = Packed.of(strings)
         self._slots = np.full(2 << len(strings).bit_length(), -1, np.int32)
         kernels.fill_slots(self._known.hashes(), self._slots)
 
     def find(self, texts: Packed) -> np.ndarray:
         """Each one's place, or -1."""
-        from trainer.readers.table import kernels
-
-        return kernels.find_texts(self._slots, *self._known, texts.hashes(), *texts)
+        return self._find(self._slots, *self._known, self._hash(_NO_PREFIX, *texts), *texts)
 
 
 def _utf8(text: str) -> bytes:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 _FEWEST_ROWS = 10_000  # For fewer, starting threads costs more than they save.
@@ -28,3 +28,14 @@ def one_ahead(items: Iterable[T]) -> Generator[T, None, None]:
         while (item := following.result()) is not None:
             following = thread.submit(next, remaining, None)
             yield item
+
+
+class unlocked_cached_property(Generic[T]):
+    """Before Python 3.12, functools' own makes threads wait for each other's objects."""
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, _: type | None = None) -> T:
+        value = instance.__dict__[self._compute.__name__] = self._compute(instance)
+        return value
