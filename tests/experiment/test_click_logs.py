@@ -131,7 +131,7 @@ def test_kept_columns_stay_text(cli, days):
     predicting = "mode=predict", f"checkpoint={run.folder}", "data.test=new.csv"
     found = [row["request"] for row in cli(*predicting).table("predictions.csv")]
     assert found == ["007", "'=1+1", "1e3", 'a,"b"', ""]
-    assert "no column 'session'" in cli.refusal(*predicting, "data.keep=[session]")
+    assert "no column 'visit'" in cli.refusal(*predicting, "data.keep=[visit]")
 
 
 def test_inspect_names_the_strongest_feature(cli, days):

@@ -94,6 +94,12 @@ def test_a_late_mistake_has_its_line(row, message, write, monkeypatch):
         fit(write(f"y,n,c,t\n{good}\n{good}{row}\n{good}"))
 
 
+def test_a_bare_quote_does_not_make_the_head_end_inside_a_cell(write, monkeypatch):
+    use_small_pieces(monkeypatch)
+    rows = '0|1|5" disk|aa\n1|2|"two\nlines"|bb\n' + "0|3|c|cc\n" * 200
+    assert len(fit(write(f"Report\ny|n|c|t\n{rows}"))[1]) == 202
+
+
 def test_a_second_run_parses_nothing_until_the_file_changes(write, cache, monkeypatch, caplog):
     use_small_pieces(monkeypatch)
     parsed = []

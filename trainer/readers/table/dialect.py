@@ -14,6 +14,7 @@ from trainer.readers.table.cells import connect, loose
 from trainer.readers.table.header import MAX_TITLE_ROWS
 
 _NAMES_AS_R_WRITES_THEM = re.compile(r'"[^"]*"(?: "[^"]*")+\n')
+_QUOTE_WITHIN_A_CELL = re.compile(r'"(?<=\w")(?= ?\w)')  # As in 5" disk.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,8 +94,9 @@ def _sniff(sample: str, separator: str | None) -> list[str]:
 
 def whole_rows(text: str) -> str:
     """Without the last lines, if they may end inside a quoted cell."""
-    end, quotes = len(text), text.count('"')
+    marks = _QUOTE_WITHIN_A_CELL.sub("_", text)
+    end, quotes = len(marks), marks.count('"')
     while quotes % 2:
-        start = text.rfind("\n", 0, text.rfind('"', 0, end)) + 1
-        end, quotes = start, quotes - text.count('"', start, end)
+        start = marks.rfind("\n", 0, marks.rfind('"', 0, end)) + 1
+        end, quotes = start, quotes - marks.count('"', start, end)
     return text[:end] or text
