@@ -117,6 +117,12 @@ def test_retraining_takes_a_new_min_count_and_tells_of_a_lost_split(cli, days):
     assert "had data.val_split=tail" in grown.err and "lacks ['reqest']" in first.err
 
 
+def test_other_rules_do_not_pass_for_the_encodings(cli, days):
+    further = cli(f"checkpoint={cli(*MONDAY).folder}", GROW[0], "data.rules=1")
+    assert "data.rules=1 is ignored" in further.err
+    assert "rules: 2" in (further.folder / "config.yaml").read_text()
+
+
 def test_growing_needs_a_checkpoint(cli, days):
     assert "needs checkpoint=RUN_DIR" in cli.refusal(*MONDAY, "data.grow=true")
 

@@ -191,3 +191,27 @@ def test_weights_and_groups_that_would_give_a_meaningless_score(write, kind, opt
     path = write("y,x,w\n0,a,1\n1,b,2\n0,c,0\n1,d,0\n")
     with pytest.raises((ConfigError, DataError), match=message):
         TableReader(kind, label="y", **options).fit(path, Holdout(0.5, "tail", 0))
+
+
+def test_a_dict_of_nothing_but_lists_is_ambiguous(write):
+    reader, _ = table(write, ["a", "a|b"], "multi")
+    with pytest.raises(DataError, match="one row or several"):
+        reader.encode({"x": ["a", "b"]})
+
+
+@pytest.mark.parametrize("missing", ["", "NA", "null"])
+def test_a_row_without_a_query_has_its_line(write, missing):
+    with pytest.raises(DataError, match="line 3: the row has no group"):
+        reader = TableReader("grades", label="y", group="q")
+        reader.fit(write(f"y,x,q\n0,a,1\n1,b,{missing}\n"), all_rows)
+
+
+def test_a_row_that_weighs_nothing_is_not_an_empty_one(write):
+    reader = TableReader("classes", label="y", weight="w")
+    reader.fit(write("y,x,w\n0,1,0\n1,2,1\n0,3,1\n1,,1\n"), all_rows)
+    assert reader.state_dict()["numeric"][0]["empty"] == 0.25
+
+
+def test_hashed_pairs_that_overflow_are_refused(write):
+    with pytest.raises(DataError, match="more than float32"):
+        read_libsvm(write("1 0:1:3e38 0:2:3e38\n0 0:1:1\n"), hash_features=1)

@@ -6,11 +6,13 @@ import scipy.sparse
 import torch
 from sklearn import metrics
 from torch.testing import assert_close
+from torchmetrics import MeanSquaredError
 
 from tests.support.data import matrix, sgd, weights
 from trainer import SparseDataset, SparseLoader, Trainer, tasks
-from trainer.errors import ConfigError
+from trainer.errors import ConfigError, DataError
 from trainer.models import MLP
+from trainer.readers import DatasetLoader
 
 RANDOM = np.random.default_rng(0)
 X, WEIGHTS = matrix(40, density=0.4), RANDOM.integers(0, 4, 40)
@@ -90,3 +92,25 @@ def test_a_loss_that_cannot_take_weights_is_refused():
 
     with pytest.raises(ConfigError, match="define loss_terms"):
         fitted(Absolute(), SparseDataset(X, PROBLEMS["values"][1], extras={"weight": WEIGHTS}))
+
+
+@pytest.mark.parametrize("weight", [-1, np.nan, np.inf])
+def test_a_weight_must_be_a_number_from_zero_up(weight):
+    with pytest.raises(DataError, match="at 39;"):
+        SparseDataset(X, extras={"weight": [1] * 39 + [weight]})
+
+
+def test_weights_survive_a_loader_that_takes_a_row_at_a_time():
+    data = SparseDataset(X, PROBLEMS["two classes"][1], extras={"weight": WEIGHTS}).subset(
+        range(5, 40)
+    )
+    trainer = fitted(tasks.Classification(), data)
+    expected = trainer.evaluate(SparseLoader(data))
+    assert trainer.evaluate(DatasetLoader(data, 8)) == pytest.approx(expected)
+
+
+def test_a_metric_that_cannot_take_weights_or_soft_labels_is_named(caplog):
+    data = SparseDataset(X, np.linspace(0, 1, 40), extras={"weight": WEIGHTS})
+    task = tasks.Classification(metrics={"own": MeanSquaredError()})
+    fitted(task, data).evaluate(SparseLoader(data))
+    assert "own counts each row once" in caplog.text and "own gets labels between" in caplog.text

@@ -94,11 +94,14 @@ def require_equal_rows(batch: Any, dim: int = 0) -> None:
         )
 
 
+def even_shares(total: int, parts: int) -> list[int]:
+    return [total // parts + (part < total % parts) for part in range(parts)]
+
+
 def even_sizes(rows: int, parts: int, fewest: int = 1) -> list[int]:
     """13 rows in two parts are 7 and 6. Parts stay empty rather than get under `fewest` rows."""
     busy = min(max(rows // fewest, 1), parts)
-    sizes = [rows // busy + (part < rows % busy) for part in range(busy)]
-    return sizes + [0] * (parts - busy)
+    return even_shares(rows, busy) + [0] * (parts - busy)
 
 
 def sizes_with_whole_groups(groups: Any, parts: int, fewest: int) -> list[int]:

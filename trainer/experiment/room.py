@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from trainer.batches.shards import even_shares
 from trainer.errors import ConfigError
 from trainer.experiment import components
 from trainer.experiment.models import Sizes
@@ -12,7 +13,6 @@ from trainer.experiment.stored import shipped_targets
 from trainer.optim.base import LazyOptimizer
 from trainer.placement.devices import CPU
 from trainer.placement.free_memory import free_bytes
-from trainer.readers.columns import even_shares
 from trainer.reporting.tables import size
 
 _DENSE_COPIES = 4  # Weights, a dense gradient and two moments.

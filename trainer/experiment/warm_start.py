@@ -48,6 +48,9 @@ def keep_fitted_options(config: Config, origin: Origin) -> None:
             )
             if key in saved:
                 own[key] = _as_data(saved[key], key)
+    if config.data.rules not in (rules := state.get("rules", 1), saved.get("rules", 1)):
+        log.warning(f"data.rules={config.data.rules} is ignored: the encoding has {rules}.{advice}")
+        config.data.rules = rules
 
 
 def _only_reorders(stated: Any, saved: Any) -> bool:

@@ -20,7 +20,7 @@ from trainer.parallel import lazy_modules
 from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness, to_device
 from trainer.placement.devices import CPU
-from trainer.tasks import StepOutput, Task
+from trainer.tasks import Classification, StepOutput, Task
 
 log = logging.getLogger("trainer")
 _ROWS = "/rows"
@@ -121,16 +121,20 @@ class _Metrics:
             self.metrics = {**self.task.quick_default_metrics(scores), **self.task.metrics}
             for metric in self.metrics.values():
                 _prepare(metric, self.device)
-            if WEIGHT in (extras or {}):
-                self._warn_of_unweighted(self.metrics)
+            self._warn_of_unweighted(self.metrics, targets, WEIGHT in (extras or {}))
         for metric in self.metrics.values():
             metric.update(scores, _without_last_one(targets, scores), **_wanted(metric, extras))
 
-    def _warn_of_unweighted(self, metrics: Mapping[str, Any]) -> None:
-        for name, metric in metrics.items():
-            if not _wanted(metric, {WEIGHT: None}):
+    def _warn_of_unweighted(self, metrics: Mapping[str, Any], targets: Any, weighs: bool) -> None:
+        for name in (name for name in metrics if not _wanted(metrics[name], {WEIGHT: None})):
+            if weighs:
                 self.notices.warn(
                     f"The metric {name} counts each row once, as its update takes no `weight`."
+                )
+            if isinstance(self.task, Classification) and _are_soft(targets):
+                self.notices.warn(
+                    f"The metric {name} gets labels between 0 and 1. If it expects class numbers, "
+                    "as torchmetrics' do, its value is wrong."
                 )
 
     def compute(self, tolerated: Errors) -> Results:
@@ -182,3 +186,8 @@ def _flat(name: str, value: Any) -> dict[str, float]:
         parts = value.items() if isinstance(value, Mapping) else enumerate(value)
         return {k: v for key, part in parts for k, v in _flat(f"{name}_{key}", part).items()}
     return {name: float(value)}
+
+
+def _are_soft(targets: Any) -> bool:
+    is_real = isinstance(targets, Tensor) and targets.is_floating_point()
+    return is_real and not targets.equal(targets.round())

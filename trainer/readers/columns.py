@@ -66,25 +66,16 @@ def sum_repeats(
     """Rows from entries in any order. Those in one column are summed in the order given."""
     rows = np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
     order = np.argsort(rows * width + columns, kind="stable")
-    arrays = values[order], columns[order], offsets.copy()
-    matrix = scipy.sparse.csr_array(arrays, shape=(len(offsets) - 1, width))
-    matrix.sum_duplicates()
-    return SparseRows(
-        matrix.indptr.astype(np.int64), matrix.indices.astype(np.int32), matrix.data, width
-    )
+    return _summed(offsets, columns[order], values[order], width)
 
 
-def row_spans(offsets: np.ndarray, entries: int) -> Iterator[tuple[int, int]]:
-    """The first row, and the one past the last, of blocks with about that many entries."""
+def row_spans(offsets: np.ndarray, entries: int) -> Iterator[tuple[int, np.ndarray, slice]]:
+    """Blocks of rows with about that many entries: the first row, own offsets, and the entries."""
     first, rows = 0, len(offsets) - 1
     while first < rows:
         last = min(int(np.searchsorted(offsets, offsets[first] + entries)), rows)
-        yield first, last
+        yield first, offsets[first : last + 1] - offsets[first], slice(*offsets[[first, last]])
         first = last
-
-
-def even_shares(total: int, parts: int) -> list[int]:
-    return [total // parts + (part < total % parts) for part in range(parts)]
 
 
 def report_dropped(name: str, count: int, width: int) -> None:
@@ -108,8 +99,12 @@ def hash_columns(
     offsets: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int
 ) -> SparseRows:
     """Send each column to one of `width`, summing the values that meet."""
-    hashed = hash_indices(columns, width)
-    arrays = values.copy(), hashed, offsets.copy()
+    return _summed(offsets, hash_indices(columns, width), values.copy(), width)
+
+
+def _summed(offsets: np.ndarray, columns: np.ndarray, values: np.ndarray, width: int) -> SparseRows:
+    """It changes `columns` and `values`."""
+    arrays = values, columns, offsets.copy()
     matrix = scipy.sparse.csr_array(arrays, shape=(len(offsets) - 1, width))
     matrix.sum_duplicates()
     if not np.isfinite(matrix.data).all():

@@ -10,11 +10,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 
+from trainer.batches.shards import even_shares
 from trainer.errors import ConfigError
 from trainer.readers.cache import scratch_rows
 from trainer.readers.columns import (
     drop_negative_columns,
-    even_shares,
     hash_indices,
     row_spans,
     sum_repeats,
@@ -70,11 +70,9 @@ class FieldColumns:
 
         def blocks() -> Iterator[SparseRows]:
             nonlocal dropped
-            for first, last in row_spans(offsets, _BLOCK_ENTRIES):
-                entries = slice(offsets[first], offsets[last])
+            for _, own, entries in row_spans(offsets, _BLOCK_ENTRIES):
                 columns = self._columns(keys[entries], sizes)
                 dropped += int(np.count_nonzero(columns < 0))
-                own = offsets[first : last + 1] - entries.start
                 yield sum_repeats(*drop_negative_columns(own, columns, values[entries]), width)
 
         return scratch_rows(blocks(), width), dropped

@@ -14,6 +14,7 @@ from trainer.readers.columns import join_offsets, row_of
 from trainer.readers.files import shorten
 from trainer.readers.label_cells import split_labels
 from trainer.sparse import SparseRows
+from trainer.sparse.dataset import FLOAT32_MAX
 
 log = logging.getLogger("trainer")
 
@@ -203,7 +204,7 @@ def _real_values(labels: Labels) -> np.ndarray:
 
 def _grades(labels: Labels) -> np.ndarray:
     grades = as_numbers(labels)
-    if not (is_grade := (grades >= 0) & (grades <= np.finfo(np.float32).max)).all():
+    if not (is_grade := (grades >= 0) & (grades <= FLOAT32_MAX)).all():
         raise labels.fault(
             is_grade.argmin(),
             "is no grade of relevance; give 0 to a row that is not relevant, more to better ones",

@@ -7,8 +7,8 @@ import numpy as np
 import scipy.sparse
 
 from trainer.batches import GROUP
+from trainer.batches.shards import even_shares
 from trainer.errors import ConfigError, require_whole_number
-from trainer.readers.columns import even_shares
 from trainer.readers.holdout import Split, split_rows
 from trainer.readers.labels import REAL_KINDS
 from trainer.sparse import SparseDataset

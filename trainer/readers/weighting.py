@@ -12,6 +12,7 @@ from trainer.readers import options
 from trainer.readers.cache import Scratch
 from trainer.readers.columns import row_spans
 from trainer.sparse import SparseRows
+from trainer.sparse.dataset import FLOAT32_MAX
 
 log = logging.getLogger("trainer")
 
@@ -127,7 +128,7 @@ class Weighting:
                 owners = np.repeat(np.arange(len(block)), np.diff(block.offsets))
                 norms = np.sqrt(np.bincount(owners, values * values))
                 values /= np.where(norms > 0, norms, 1)[owners]
-        if np.abs(values).max(initial=0) > np.finfo(np.float32).max:
+        if np.abs(values).max(initial=0) > FLOAT32_MAX:
             raise DataError(
                 "data.weighting gives a value too large for float32, because a feature "
                 "is tiny in every training row; drop that feature or that step"
@@ -178,7 +179,5 @@ def warn_if_unscaled(rows: SparseRows, name: str) -> None:
 
 def _blocks(rows: SparseRows) -> Iterator[tuple[int, SparseRows]]:
     """Views of consecutive rows, each with the number of its first row."""
-    for first, last in row_spans(rows.offsets, BLOCK_ENTRIES):
-        entries = slice(rows.offsets[first], rows.offsets[last])
-        offsets = rows.offsets[first : last + 1] - entries.start
+    for first, offsets, entries in row_spans(rows.offsets, BLOCK_ENTRIES):
         yield first, SparseRows(offsets, rows.columns[entries], rows.values[entries], rows.width)

@@ -11,8 +11,10 @@ import numpy as np
 import scipy.sparse
 import torch
 
+from trainer.batches import WEIGHT, Batch
 from trainer.errors import DataError
 
+FLOAT32_MAX = float(np.finfo(np.float32).max)
 MAX_WIDTH = 2**31 - 1  # Columns are stored as int32.
 
 
@@ -139,14 +141,17 @@ class SparseDataset:
         return subset
 
     def __getitem__(self, index: int) -> Any:
-        """One row as a SciPy matrix, with its target if there is one."""
+        """One row as a SciPy matrix, with its target if there is one. With weights, a `Batch`."""
         row = range(len(self))[index]
         rows = np.array([row if self.rows is None else self.rows[row]])
         x = self.features[rows].to_scipy()
         if self.stored_targets is None:
             return x
         y = self.stored_targets[rows]
-        return x, (y.to_scipy().toarray() if isinstance(y, SparseRows) else y)[0]
+        target = (y.to_scipy().toarray() if isinstance(y, SparseRows) else y)[0]
+        if WEIGHT not in self.stored_extras:
+            return x, target
+        return Batch(x, target, {WEIGHT: self.stored_extras[WEIGHT][rows[0]]})
 
     def fingerprint(self) -> dict[str, Any]:
         """The shape, and a digest that changes with any feature, target, extra or row."""
@@ -177,6 +182,11 @@ def _checked_extra(name: str, column: Any, rows: int) -> np.ndarray:
             "give one value for each row"
         )
     if array.dtype.kind in "biuf":
+        if name == WEIGHT and not (is_fit := (array >= 0) & (array <= FLOAT32_MAX)).all():
+            raise DataError(
+                f"extras['weight'] has {array.flat[is_fit.argmin()]} at {is_fit.argmin():,}; rows' "
+                "weights are numbers from 0 up. Correct it, or give the column another name."
+            )
         dtypes = {"b": np.bool_, "f": np.float32}
         return array.astype(dtypes.get(array.dtype.kind, np.int64))
     if array.ndim != 1 or not all(isinstance(each, str) for each in array):

@@ -9,9 +9,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from trainer.batches.shards import even_shares
 from trainer.errors import ConfigError
 from trainer.readers.cache import scratch_rows
-from trainer.readers.columns import even_shares, stack, sum_repeats
+from trainer.readers.columns import stack, sum_repeats
 from trainer.readers.progress import progress
 from trainer.readers.table.cells import Block, Table, Training
 from trainer.readers.table.drift import Drift, Seen
@@ -125,7 +126,8 @@ class Encoding:
         if drift is not None:
             for encoder, own in zip(self.encoders, seen, strict=True):
                 drift.note(encoder.column, own, encoder.empty)
-        if missing := sum(own.empty for own in seen[: len(self.numbers)]):
+        missing = sum(own.empty for own in seen[: len(self.numbers)])
+        if missing and table.size:  # Of files. A server would say it of every request.
             log.info(f"{table.name}: {missing:,} missing numbers take their column's mean")
         return rows
 

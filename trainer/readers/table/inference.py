@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trainer.readers.labels import MISSING
+from trainer.readers.labels import CODE, MISSING
 from trainer.readers.table.cells import Table, Training
 from trainer.readers.table.values import NO_NUMBER, is_infinite, is_number, list_items, marks
 
@@ -19,7 +19,6 @@ log = logging.getLogger("trainer")
 # Digits with the marks that spreadsheets put around them, as in 1,5 or $1,200 or 12%.
 _AMOUNT = re.compile(r"[-+(]?[$€£]? ?-?[0-9]+(?:[,.'\s][0-9]{3})*(?:[.,][0-9]+)? ?[%$€£)-]?")
 _WHOLE = re.compile(r"-?[0-9]+(?:\.0+)?")
-_CODE = re.compile(r"0[0-9]+|-?[0-9]{16,}")
 _TIMESTAMP = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}[ T][0-9]{2}:[0-9]{2}[-+:.0-9 A-Z]*")
 _DATE = re.compile(r"[0-9]{4}-[0-9]{2}-[0-9]{2}|[0-9]{1,2}[./][0-9]{1,2}[./][0-9]{4}")
 _NESTED = re.compile(r"\[(?:[-0-9'\"\s[{].*)?\]|\{(?:['\"].*)?\}", re.DOTALL)
@@ -110,7 +109,7 @@ class Column:
         if self._counts_rows():
             self._warn("counts the rows, and may give their order away. To leave it out", "ignore")
             return
-        has_codes = self._share(_CODE.fullmatch) > 0
+        has_codes = self._share(CODE.fullmatch) > 0
         if (has_codes or _ID_NAME.search(self.name)) and self._share(_WHOLE.fullmatch) == 1:
             self._warn("is read as amounts, but looks like identifiers. If it is", "id")
 

@@ -13,8 +13,7 @@ from trainer.readers.table.cells import Block, Cells, Training
 from trainer.readers.table.drift import LARGE_SHIFT, Seen
 from trainer.readers.table.values import read_numbers
 from trainer.sparse import SparseRows
-
-_FLOAT32_MAX = float(np.finfo(np.float32).max)
+from trainer.sparse.dataset import FLOAT32_MAX
 
 
 class Numeric:
@@ -34,8 +33,7 @@ class Numeric:
         self.empty = empty  # The share of training rows that have no value.
 
     def fit(self, training: Training, decimal: str) -> None:
-        known, weights = _known_numbers(training, self.column, decimal, self.is_log)
-        self.empty = 1 - len(known) / training.rows
+        known, weights, self.empty = _known_numbers(training, self.column, decimal, self.is_log)
         if not len(known):
             return
         self.mean, extent = float(np.average(known, weights=weights)), np.ptp(known)
@@ -51,9 +49,9 @@ class Numeric:
                 (_logarithm(numbers) if self.is_log else numbers) - self.mean
             ) / self.deviation
         largest = np.fmax.reduce(abs(scaled), initial=0)
-        if largest > _FLOAT32_MAX:
+        if largest > FLOAT32_MAX:
             raise DataError(
-                f"{block.locate_text(cells, (abs(scaled) > _FLOAT32_MAX).argmax())}: "
+                f"{block.locate_text(cells, (abs(scaled) > FLOAT32_MAX).argmax())}: "
                 f"{self.column!r} is too large for float32 once standardised; correct that value"
             )
         empty = int(np.count_nonzero(np.isnan(scaled).take(cells.codes)))
@@ -84,8 +82,7 @@ class Buckets:
         return len(self.edges) + 2
 
     def fit(self, training: Training, decimal: str, count: int) -> None:
-        known, weights = _known_numbers(training, self.column, decimal)
-        self.empty = 1 - len(known) / training.rows
+        known, weights, self.empty = _known_numbers(training, self.column, decimal)
         if len(known):
             shares = np.arange(1, count) / count
             edges = np.unique(np.quantile(known, shares, method="inverted_cdf", weights=weights))
@@ -124,7 +121,7 @@ def at_most_one_each(
 def checked_numbers(block: Block, cells: Cells, column: str, decimal: str) -> np.ndarray:
     """One for each text, which is NaN if it is missing."""
     numbers = read_numbers(cells.strings, decimal)
-    if (is_unfit := abs(numbers) > _FLOAT32_MAX).any():
+    if (is_unfit := abs(numbers) > FLOAT32_MAX).any():
         code = is_unfit.argmax()
         raise DataError(
             f"{block.locate_text(cells, code)}: {shorten(cells.strings[code])} in the numeric "
@@ -137,21 +134,23 @@ def checked_numbers(block: Block, cells: Cells, column: str, decimal: str) -> np
 
 def _known_numbers(
     training: Training, column: str, decimal: str, is_log: bool = False
-) -> tuple[np.ndarray, np.ndarray | None]:
-    """Those of the training rows that count, and their weights."""
+) -> tuple[np.ndarray, np.ndarray | None, float]:
+    """Those of the training rows that count, their weights, and the share of empty cells."""
     numbers, count, weights = np.empty(training.rows), 0, []
+    filled = 0
     for block in training.table.blocks:
         cells = block.cells(column)
         by_text = checked_numbers(block, cells, column, decimal)
         by_row = (_logarithm(by_text) if is_log else by_text)[cells.codes]
         is_known = training.is_chosen[block.rows] & ~np.isnan(by_row)
+        filled += int(np.count_nonzero(is_known))
         if training.weights is not None:
             is_known &= training.weights[block.rows] > 0
             weights.append(training.weights[block.rows][is_known].astype(np.float64))
         known = by_row[is_known]
         numbers[count : count + len(known)] = known
         count += len(known)
-    return numbers[:count], np.concatenate(weights) if weights else None
+    return numbers[:count], np.concatenate(weights) if weights else None, 1 - filled / training.rows
 
 
 def _logarithm(numbers: np.ndarray) -> np.ndarray:

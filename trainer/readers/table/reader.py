@@ -118,6 +118,12 @@ class TableReader(Reader):
         if not has_named_columns(matrix):
             return super().encode(matrix)
         self._require_fitted()
+        lists = [each for each in self._encoding.terms if each.analyzer.name == "multi"]
+        if isinstance(matrix, Mapping) and len(lists) == len(self._encoding.encoders):
+            raise DataError(
+                "every column of this model holds lists, so a dict may be one row or several; "
+                "give a list of dicts, or a frame"
+            )
         part = read_frame(matrix, self._decimal)
         if not part.blocks:
             return super()._dataset(SparseRows.from_scipy(np.empty((0, self.width))), None)
@@ -145,7 +151,7 @@ class TableReader(Reader):
         if self._encoding.is_mixed:
             raise ConfigError(
                 "the model asks for fields, but this encoding hashes all columns into one range; "
-                "fit it with data.by_field=true"
+                "train a new model, with data.by_field=true"
             )
         return self._encoding.fields()
 

@@ -10,7 +10,8 @@ from trainer.readers.columns import take_rows
 from trainer.readers.files import shorten
 from trainer.readers.labels import REAL_KINDS, Labels, as_numbers, warn_of_misread_sets
 from trainer.readers.table.cells import Block, Table
-from trainer.readers.table.values import categories, read_numbers
+from trainer.readers.table.values import NULLS, categories, read_numbers
+from trainer.sparse.dataset import FLOAT32_MAX
 
 _RATE = re.compile(r"[01],[0-9]+(?:[eE]-[0-9]+)?")
 
@@ -56,7 +57,7 @@ def read_weights(table: Table, column: str, decimal: str) -> np.ndarray:
 def _weights(block: Block, column: str, decimal: str) -> np.ndarray:
     cells = block.cells(column)
     weights = read_numbers(cells.strings, decimal)
-    if not (is_fit := (weights >= 0) & (weights <= np.finfo(np.float32).max)).all():
+    if not (is_fit := (weights >= 0) & (weights <= FLOAT32_MAX)).all():
         code = is_fit.argmin()
         raise DataError(
             f"{block.locate_text(cells, code)}: the weight {shorten(cells.strings[code])} in "
@@ -72,9 +73,9 @@ def read_groups(table: Table, column: str) -> np.ndarray:
     for block in table.blocks:
         cells = block.cells(column)
         names = categories(cells.strings, is_exact=True, rules=2)
-        if "" in names:
+        if missing := [code for code, name in enumerate(names) if name.casefold() in NULLS]:
             raise DataError(
-                f"{block.locate_text(cells, names.index(''))}: the row has no group in {column!r}; "
+                f"{block.locate_text(cells, missing[0])}: the row has no group in {column!r}; "
                 "give it one, or drop it"
             )
         groups.append(
