@@ -94,7 +94,7 @@ def test_the_users_own_exception_keeps_its_traceback(cli):
 
 def test_help_is_about_this_product(cli):
     text = cli("--help").out
-    assert text.startswith("placed-trainer") and "model: fm, linear, mlp" in text
+    assert text.startswith("placed-trainer") and "model: dcn, deepfm, fm, linear, mlp" in text
 
 
 CHOICES = [
