@@ -8,14 +8,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet
 import pytest
-from sklearn.utils import murmurhash3_32
 
 from tests.readers.helpers import all_rows, dense
 from trainer.errors import DataError
 from trainer.readers import TableReader
 from trainer.readers import cache as cache_module
 from trainer.readers.table import delimited, parquet, reader, store, texts, threads
-from trainer.readers.table.texts import Index, Packed, count_texts
 
 ROLES = {"n": "numeric", "c": "categorical", "t": "text"}
 PLAIN = ["a", "B", "b", "7", "7.0", "", "NA", "x y", "é", " pad "]
@@ -115,24 +113,10 @@ def test_a_second_run_parses_nothing_until_the_file_changes(write, cache, monkey
     assert len(fit(path)[1]) == 201 and len(parsed) == 2
 
 
-def random_texts(count):
-    chance = random.Random(0)
-    return ["".join(chance.choices("ab0é語", k=chance.randrange(10))) for _ in range(count)]
-
-
-def test_the_hash_is_scikit_learns():
-    strings = random_texts(300)
-    expected = [murmurhash3_32("c\t" + each) for each in strings]
-    assert Packed.of(strings).hashes("c\t").tolist() == expected
-
-
-def test_texts_are_counted_and_found_as_a_dict_would(monkeypatch):
-    use_small_pieces(monkeypatch)
-    strings = random_texts(600)
-    blocks = [(Packed.of(strings[at : at + 50]), np.ones(50, int)) for at in range(0, 300, 50)]
-    distinct, counts = count_texts(blocks)
-    known = sorted(set(strings[:300]))
-    assert distinct.strings(counts > 0) == known
-    assert counts.tolist() == list(map(strings[:300].count, known))
-    expected = [known.index(each) if each in known else -1 for each in strings]
-    assert Index(known).find(Packed.of(strings)).tolist() == expected
+def test_a_block_may_have_more_texts_than_two_bytes_can_number(tmp_path):
+    names = [f"k{number:05}" for number in range(70_000)]
+    columns = {"y": [0, 1] * 35_000, "c": names}
+    pa.parquet.write_table(pa.table(columns), tmp_path / "rows.parquet")
+    table = TableReader("classes", label="y", categorical=["c"], rules=2)
+    rows, _ = table.fit(tmp_path / "rows.parquet", all_rows)
+    assert rows.features.columns.tolist() == list(range(70_000))

@@ -97,7 +97,8 @@ class Command:
     def refusal(self, *arguments, folder=None):
         result = self.attempt(*arguments, folder=folder)
         assert result.code == 1 and "Traceback" not in result.err, result.out + result.err
-        assert result.err.startswith(("Error: ", "Warning: ")) and result.err.count("Error: ") == 1
+        assert result.err.startswith(("Error: ", "Warning: ")), result.err
+        assert result.err.count("Error: ") == 1, result.err
         return result.err
 
 

@@ -52,9 +52,11 @@ def split_rows(split: Split, rows: int, classes: Any, groups: np.ndarray | None 
 
 
 def _stratified(classes: np.ndarray, held: int, random: np.random.Generator) -> np.ndarray:
-    _, sizes = np.unique(classes, return_counts=True)
+    names, sizes = np.unique(classes, return_counts=True)
+    # NumPy sorts numbers of one or two bytes in linear time.
+    numbers = names.searchsorted(classes).astype(np.min_scalar_type(len(names)))
     order = random.permutation(len(classes))
-    order = order[np.argsort(classes[order], kind="stable")]
+    order = order[np.argsort(numbers[order], kind="stable")]
     quotas = _quotas(sizes, held, random)
     # In that order, each class has its held rows first, and then the rest.
     runs = np.stack([quotas, sizes - quotas], axis=1).ravel()

@@ -141,9 +141,11 @@ class Training:
         return int(np.count_nonzero(self.is_chosen))
 
     def counted(self, name: str) -> Counted:
+        from trainer.readers.table.row_kernels import count_chosen
+
         for block in self.table.blocks:
             texts, codes = block.cells(name, self.optional)
-            yield texts, np.bincount(codes[self.is_chosen[block.rows]], minlength=len(texts))
+            yield texts, count_chosen(codes, self.is_chosen[block.rows], len(texts))
 
 
 @functools.lru_cache(maxsize=1 << 12)

@@ -24,8 +24,9 @@ from trainer.readers.table.header import (
     read_header,
     separator_advice,
 )
-from trainer.readers.table.store import Sink, with_dictionaries
+from trainer.readers.table.store import Sink
 from trainer.readers.table.text import ENCODING_REPAIR, Text
+from trainer.readers.table.texts import distinct_texts
 from trainer.readers.table.threads import one_ahead
 
 HEAD_CHARACTERS = 1 << 18
@@ -120,7 +121,7 @@ class _Reading:
         columns = _read_plain_lines(piece, self.settings, self.width)
         if columns is None or _may_skip_a_row(columns, self.header):
             return None
-        beyond = [column.dictionary.to_pylist() for column in columns[len(self.header) :]]
+        beyond = [column.unique().to_pylist() for column in columns[len(self.header) :]]
         return columns[: len(self.header)] if all(each == [""] for each in beyond) else None
 
     def _from_records(self, records: Iterable[Record]) -> tuple[list[Any], np.ndarray]:
@@ -166,7 +167,7 @@ class _Reading:
 
 
 def _read_plain_lines(piece: str, settings: dict[str, Any], width: int) -> list[Any] | None:
-    """The columns with their dictionaries, or None unless each line is a row of `width` cells."""
+    """The columns, or None unless each line is a row of `width` cells."""
     import pyarrow as pa
     import pyarrow.csv
 
@@ -176,7 +177,8 @@ def _read_plain_lines(piece: str, settings: dict[str, Any], width: int) -> list[
         return None
     if settings.get("escapechar") and "\\" in piece:
         return None
-    if quote and quote in piece and not _quotes_whole_cells(piece, separator, quote):
+    has_quotes = quote and quote in piece  # If not, Arrow need not look for them.
+    if has_quotes and not _quotes_whole_cells(piece, separator, quote):
         return None
     content, names = piece.encode(errors="replace"), list(map(str, range(width)))
     try:
@@ -184,13 +186,15 @@ def _read_plain_lines(piece: str, settings: dict[str, Any], width: int) -> list[
             pa.py_buffer(content),
             pa.csv.ReadOptions(column_names=names),
             pa.csv.ParseOptions(
-                delimiter=separator, quote_char=quote or False, ignore_empty_lines=False
+                delimiter=separator,
+                quote_char=quote if has_quotes else False,
+                ignore_empty_lines=False,
             ),
             pa.csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
         )
     except pa.ArrowInvalid:  # Also for a line of over a megabyte.
         return None
-    return with_dictionaries(table.columns)
+    return table.columns
 
 
 def _quotes_whole_cells(piece: str, separator: str, quote: str) -> bool:
@@ -205,11 +209,11 @@ def _quotes_whole_cells(piece: str, separator: str, quote: str) -> bool:
 def _may_skip_a_row(columns: list[Any], header: list[str]) -> bool:
     """Whether one seems to be blank or to repeat the header."""
     is_blank = is_header = np.ones(len(columns[0]), bool)
-    # The column with the fewest texts comes first, and nearly always settles it.
+    # The column that starts with the fewest texts comes first, and nearly always settles it.
     named = zip(columns, map(loose, header), strict=False)
-    for column, name in sorted(named, key=lambda pair: len(pair[0].dictionary)):
-        texts = np.array(list(map(loose, column.dictionary.to_pylist())), object)
-        codes = column.indices.to_numpy()
+    for column, name in sorted(named, key=lambda pair: len(pair[0][:100].unique())):
+        distinct, codes = distinct_texts(column.combine_chunks())
+        texts = np.array(list(map(loose, distinct.to_pylist())), object)
         is_blank, is_header = is_blank & (texts == "")[codes], is_header & (texts == name)[codes]
         if not (is_blank.any() or is_header.any()):
             return False

@@ -115,8 +115,9 @@ class Encoding:
 
         def blocks() -> Iterator[SparseRows]:
             with progress(table.name, table.size, "Encoding") as report:
-                for block, texts in zip(table.blocks, one_ahead(encoded), strict=True):
-                    yield self._assemble(texts)
+                assembled = one_ahead(map(self._assemble, one_ahead(encoded)))
+                for block, own in zip(table.blocks, assembled, strict=True):
+                    yield own
                     report(table.size * block.rows.stop // len(table))
 
         if len(table.blocks) == 1:  # As rows in memory are, which must touch no file.
@@ -144,16 +145,18 @@ class Encoding:
 
     def _assemble(self, encoded: list[_EncodedTexts]) -> SparseRows:
         """Each cell picks its text's entries from one matrix of all the encoded texts."""
-        from trainer.readers.table.kernels import assemble_rows
+        from trainer.readers.table.row_kernels import assemble_rows, assembled_offsets
 
         parts, codes = zip(*encoded, strict=True)
-        by_text, picks = stack(parts), np.array(codes)
+        by_text, picks = stack(parts), np.array(codes, np.int32)
         picks[1:] += np.cumsum([len(part) for part in parts[:-1]], dtype=np.int32)[:, None]
-        offsets, columns, values = assemble_rows(
-            by_text.offsets, by_text.columns, by_text.values, picks
-        )
+        offsets = assembled_offsets(by_text.offsets, picks)
+        room = offsets[-1] + 1
+        columns, values = np.empty(room, np.int32), np.empty(room, np.float32)
+        given = by_text.offsets, by_text.columns, by_text.values
+        assemble_rows(given, picks, (offsets, columns, values))
         make = sum_repeats if self.is_mixed else SparseRows
-        return make(offsets, columns, values, by_text.width)
+        return make(offsets, columns[:-1], values[:-1], by_text.width)
 
     def _starts(self) -> list[int]:
         """Each encoder's first feature."""

@@ -11,7 +11,6 @@ from trainer.errors import DataError
 from trainer.readers.files import shorten
 from trainer.readers.table.cells import Block, Cells, Training
 from trainer.readers.table.drift import LARGE_SHIFT, Seen
-from trainer.readers.table.values import read_numbers
 from trainer.sparse import SparseRows
 from trainer.sparse.dataset import FLOAT32_MAX
 
@@ -112,7 +111,7 @@ def at_most_one_each(
     columns: np.ndarray, width: int, values: np.ndarray | None = None
 ) -> SparseRows:
     """A row for each of `columns`, which is empty where that is negative. Values default to 1."""
-    from trainer.readers.table.kernels import single_entries
+    from trainer.readers.table.row_kernels import single_entries
 
     offsets, columns, values = single_entries(columns, values)
     return SparseRows(offsets, columns, values, width)
@@ -120,7 +119,7 @@ def at_most_one_each(
 
 def checked_numbers(block: Block, cells: Cells, column: str, decimal: str) -> np.ndarray:
     """One for each text, which is NaN if it is missing."""
-    numbers = read_numbers(cells.strings, decimal)
+    numbers = cells.texts.numbers(decimal)
     if (is_unfit := abs(numbers) > FLOAT32_MAX).any():
         code = is_unfit.argmax()
         raise DataError(

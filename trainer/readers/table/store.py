@@ -13,7 +13,7 @@ from trainer.readers.cache import Scratch, Writer, cached
 from trainer.readers.files import describe
 from trainer.readers.progress import progress
 from trainer.readers.table.cells import Cells, Part, StoredBlock, Table
-from trainer.readers.table.texts import StoredTexts
+from trainer.readers.table.texts import StoredTexts, distinct_texts
 from trainer.readers.table.threads import map_columns
 
 log = logging.getLogger("trainer")
@@ -51,7 +51,8 @@ class Sink:
         """Arrow arrays of strings, their rows' places, and the bytes read of the file."""
         import pyarrow as pa
 
-        arrays = [*with_dictionaries(columns), pa.array(places, pa.int64())]
+        coded = map_columns(_with_dictionary, columns, rows=len(places))
+        arrays = [*coded, pa.array(places, pa.int64())]
         batch = pa.record_batch(arrays, names=[""] * len(arrays))
         stream = pa.BufferOutputStream()
         with pa.ipc.new_stream(stream, batch.schema) as writer:
@@ -63,15 +64,14 @@ class Sink:
         self._report(self.bytes_before + position)
 
 
-def with_dictionaries(columns: Sequence[Any]) -> list[Any]:
-    """Arrow arrays of strings, each as its distinct ones and their codes."""
+def _with_dictionary(column: Any) -> Any:
+    """An Arrow array of strings as its distinct ones and their codes."""
     import pyarrow as pa
 
-    def encode(column: Any) -> Any:
-        encoded = column.dictionary_encode()
-        return encoded.combine_chunks() if isinstance(encoded, pa.ChunkedArray) else encoded
-
-    return list(map_columns(encode, columns, rows=len(columns[0])))
+    whole = column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+    distinct, codes = distinct_texts(whole)
+    narrow = codes.astype(np.uint16) if len(distinct) <= 1 << 16 else codes
+    return pa.DictionaryArray.from_arrays(narrow, distinct, safe=False)
 
 
 def open_table(files: list[Path], options: Any, parse: Callable[[Path, Sink], None]) -> Table:

@@ -10,7 +10,7 @@ from trainer.readers.columns import take_rows
 from trainer.readers.files import shorten
 from trainer.readers.labels import REAL_KINDS, Labels, as_numbers, warn_of_misread_sets
 from trainer.readers.table.cells import Block, Table
-from trainer.readers.table.values import NULLS, categories, read_numbers
+from trainer.readers.table.values import NULLS, categories
 from trainer.sparse.dataset import FLOAT32_MAX
 
 _RATE = re.compile(r"[01],[0-9]+(?:[eE]-[0-9]+)?")
@@ -56,7 +56,7 @@ def read_weights(table: Table, column: str, decimal: str) -> np.ndarray:
 
 def _weights(block: Block, column: str, decimal: str) -> np.ndarray:
     cells = block.cells(column)
-    weights = read_numbers(cells.strings, decimal)
+    weights = cells.texts.numbers(decimal)
     if not (is_fit := (weights >= 0) & (weights <= FLOAT32_MAX)).all():
         code = is_fit.argmin()
         raise DataError(

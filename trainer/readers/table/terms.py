@@ -186,7 +186,7 @@ class Terms(abc.ABC):
 
     @unlocked_cached_property
     def _index(self) -> Index:
-        return Index(self.vocabulary)
+        return Index(Packed.of(self.vocabulary))
 
     def name_of(self, feature: int) -> str:
         if self.buckets:
@@ -286,4 +286,4 @@ def _nulls_in(texts: Texts) -> dict[int, str]:
 
 @functools.cache
 def _index_of_nulls() -> Index:
-    return Index(list(values.NULLS))
+    return Index(Packed.of(list(values.NULLS)))

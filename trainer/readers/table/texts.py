@@ -3,6 +3,8 @@
 A log has millions of codes, and to make a string of each would take longer than to parse it.
 """
 
+import contextlib
+import functools
 import itertools
 from collections.abc import Iterable
 from typing import Any, NamedTuple, Self
@@ -10,9 +12,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from trainer.readers.table.threads import unlocked_cached_property
+from trainer.readers.table.values import read_numbers
 
 _CODE_BYTES = b"-_0123456789abcdefghijklmnopqrstuvwxyz"
-_NO_PREFIX = np.frombuffer(b"", np.uint8)
+_NUMBER_BYTES = b"-+.0123456789eE"
 _TEXTS_TO_MERGE = 1 << 20
 
 
@@ -34,9 +37,12 @@ class Packed(NamedTuple):
     def from_arrow(cls, array: Any) -> Self:
         import pyarrow as pa
 
-        _, offsets, data = array.cast(pa.large_string()).buffers()
-        ends = np.frombuffer(offsets, np.int64, len(array) + 1).copy()
-        return cls(np.frombuffer(bytes(memoryview(data or b"")[: ends[-1]]), np.uint8), ends)
+        _, offsets, data = array.buffers()
+        kind = np.int64 if pa.types.is_large_string(array.type) else np.int32
+        ends = np.frombuffer(offsets, kind, array.offset + len(array) + 1)[array.offset :]
+        content = np.frombuffer(data or b"", np.uint8)[: ends[-1]]
+        content.flags.writeable = False  # numba would compile again for a writable one.
+        return cls(content, ends.astype(np.int64))
 
     def to_arrow(self) -> Any:
         import pyarrow as pa
@@ -48,9 +54,7 @@ class Packed(NamedTuple):
         return _strings(self.to_arrow().filter(is_wanted))
 
     def hashes(self, prefix: str = "") -> np.ndarray:
-        from trainer.readers.table import kernels
-
-        return kernels.murmur_hashes(np.frombuffer(_utf8(prefix), np.uint8), *self)
+        return _kernels().murmur_hashes(np.frombuffer(_utf8(prefix), np.uint8), *self)
 
     def are_empty(self) -> np.ndarray:
         return self.offsets[1:] == self.offsets[:-1]
@@ -67,6 +71,10 @@ class Texts:
 
     def string(self, at: int) -> str:
         return self.strings[at]
+
+    def numbers(self, decimal: str) -> np.ndarray:
+        """NaN for one that is missing, and infinity for what is no number."""
+        return read_numbers(self.strings, decimal)
 
     @property
     def codes(self) -> Packed | None:
@@ -98,6 +106,16 @@ class StoredTexts(Texts):
     def string(self, at: int) -> str:
         return self._array[at].as_py().strip()
 
+    def numbers(self, decimal: str) -> np.ndarray:
+        import pyarrow as pa
+        import pyarrow.compute
+
+        if decimal == "." and not self._packed.data.tobytes().translate(None, _NUMBER_BYTES):
+            filled = pa.compute.if_else(self._packed.are_empty(), None, self._array)
+            with contextlib.suppress(pa.ArrowInvalid):
+                return filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        return super().numbers(decimal)
+
     @unlocked_cached_property
     def strings(self) -> list[str]:
         return list(map(str.strip, _strings(self._array)))
@@ -108,16 +126,21 @@ class StoredTexts(Texts):
         return Packed.from_arrow(self._array)
 
 
+def distinct_texts(array: Any) -> tuple[Any, np.ndarray]:
+    """An Arrow array's, in the order in which they come, and each text's place among them."""
+    keyed = _kernels().with_keys(*Packed.from_arrow(array))
+    codes, firsts = _kernels().number_texts(_free_slots(len(array)), keyed)
+    return array.take(firsts), codes
+
+
 def count_texts(counted: Iterable[tuple[Packed, np.ndarray]]) -> tuple[Packed, np.ndarray]:
     """The distinct texts that have a count, sorted, and each one's total."""
     import pyarrow as pa
 
     def merged() -> tuple[Any, np.ndarray]:
-        coded = pa.concat_arrays(arrays).dictionary_encode()
-        totals = np.bincount(
-            coded.indices.to_numpy(), np.concatenate(counts), len(coded.dictionary)
-        )
-        return coded.dictionary, totals.astype(np.int64)
+        distinct, codes = distinct_texts(pa.concat_arrays(arrays))
+        totals = np.bincount(codes, np.concatenate(counts), len(distinct))
+        return distinct, totals.astype(np.int64)
 
     arrays, counts, waiting = [Packed.of([]).to_arrow()], [np.zeros(0, np.int64)], 0
     for texts, own in counted:
@@ -135,23 +158,34 @@ def count_texts(counted: Iterable[tuple[Packed, np.ndarray]]) -> tuple[Packed, n
 def _sorted_order(array: Any) -> np.ndarray:
     import pyarrow.compute
 
-    return pyarrow.compute.sort_indices(array).to_numpy()
+    heads = _kernels().first_bytes(*Packed.from_arrow(array))
+    order = heads.argsort()  # Several times quicker, and enough for most codes.
+    return order if np.diff(heads[order]).all() else pyarrow.compute.sort_indices(array).to_numpy()
 
 
 class Index:
     """Finds packed texts among some distinct ones."""
 
-    def __init__(self, strings: list[str]) -> None:
-        from trainer.readers.table import kernels
-
-        self._find, self._hash = kernels.find_texts, kernels.murmur_hashes
-        self._known = Packed.of(strings)
-        self._slots = np.full(2 << len(strings).bit_length(), -1, np.int32)
-        kernels.fill_slots(self._known.hashes(), self._slots)
+    def __init__(self, texts: Packed) -> None:
+        self._known = _kernels().with_keys(*texts)
+        self._slots = _free_slots(len(texts.offsets) - 1)
+        _kernels().number_texts(self._slots, self._known)
 
     def find(self, texts: Packed) -> np.ndarray:
         """Each one's place, or -1."""
-        return self._find(self._slots, *self._known, self._hash(_NO_PREFIX, *texts), *texts)
+        return _kernels().find_texts(self._slots, self._known, *texts)
+
+
+def _free_slots(texts: int) -> np.ndarray:
+    return np.full(2 << texts.bit_length(), -1, np.int32)
+
+
+@functools.cache
+def _kernels() -> Any:
+    """numba takes long to import."""
+    from trainer.readers.table import text_kernels
+
+    return text_kernels
 
 
 def _utf8(text: str) -> bytes:

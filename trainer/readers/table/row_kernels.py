@@ -1,0 +1,73 @@
+"""Compiled loops over the rows of a block."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from trainer.jit import kernel
+
+Array = np.ndarray
+Entries = tuple[Array, Array, Array]  # The offsets, columns and values of some rows.
+_u64: Any = np.uint64  # An unsigned position spares numba's test for counting from the end.
+_ROWS_IN_CACHE = 128
+
+
+@functools.partial(kernel, boundscheck=True)  # The codes come from a file.
+def count_chosen(codes: Array, is_chosen: Array, texts: int) -> Array:
+    """How many of the chosen rows have each code."""
+    counts = np.zeros(texts, np.int64)
+    for row in range(len(codes)):
+        counts[_u64(codes[row])] += is_chosen[row]
+    return counts
+
+
+@kernel
+def assembled_offsets(offsets: Array, picks: Array) -> Array:
+    """Those of the rows that `assemble_rows` makes."""
+    parts, rows = picks.shape
+    lengths = np.zeros(rows + 1, np.int64)
+    for part in range(parts):
+        for row in range(rows):
+            pick = _u64(picks[part, row])
+            lengths[row + 1] += offsets[pick + _u64(1)] - offsets[pick]
+    return lengths.cumsum()
+
+
+@kernel
+def assemble_rows(given: Entries, picks: Array, new: Entries) -> None:
+    """Fill in the new row i with the given rows `picks[:, i]`, end to end.
+
+    The new arrays need an entry to spare. An empty row is copied to it, as a branch costs more.
+    """
+    (offsets, columns, values), (new_offsets, new_columns, new_values) = given, new
+    columns, values = np.append(columns, np.int32(0)), np.append(values, np.float32(0))
+    ends, spare = new_offsets.astype(np.uint64), _u64(new_offsets[-1])
+    parts, rows = picks.shape
+    for first in range(0, rows, _ROWS_IN_CACHE):
+        for part in range(parts):
+            for row in range(_u64(first), _u64(min(first + _ROWS_IN_CACHE, rows))):
+                pick, end = _u64(picks[part, row]), ends[row]
+                start = _u64(offsets[pick])
+                length = _u64(offsets[pick + _u64(1)]) - start
+                at = end if length else spare
+                new_columns[at], new_values[at] = columns[start], values[start]
+                for entry in range(_u64(1), length):
+                    new_columns[end + entry] = columns[start + entry]
+                    new_values[end + entry] = values[start + entry]
+                ends[row] = end + length
+
+
+@kernel
+def single_entries(columns: Array, values: Array | None) -> tuple[Array, Array, Array]:
+    """A row for each of `columns`, which is empty where that is negative."""
+    offsets = np.zeros(len(columns) + 1, np.int64)
+    new_columns, new_values = np.empty(len(columns), np.int32), np.ones(len(columns), np.float32)
+    end = 0
+    for row in range(len(columns)):
+        new_columns[end] = columns[row]
+        if values is not None:
+            new_values[end] = values[row]
+        end += columns[row] >= 0
+        offsets[row + 1] = end
+    return offsets, new_columns[:end], new_values[:end]

@@ -1,0 +1,156 @@
+"""Compiled loops over packed texts. Text i is `data[offsets[i]:offsets[i + 1]]`, in UTF-8.
+
+Texts are compared by 64-bit keys. One of up to eight bytes is its own key, filled up with 0xFF.
+A longer one's key is a digest that ends in 0xFE. UTF-8 has neither byte, so no two kinds meet.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from trainer.jit import inlined, kernel
+
+Array = np.ndarray
+Keyed = tuple[Array, Array, Array]  # The data, the offsets and the keys.
+_i64: Callable[[Any], int] = np.int64  # type: ignore[assignment]
+_u64: Any = np.uint64  # An unsigned position spares numba's test for counting from the end.
+_MASK = 0xFFFFFFFF
+_DIGEST_MARK = 0xFE
+_ODD = np.uint64(0x9E3779B97F4A7C15)
+
+
+@inlined
+def _word(data: Array, start: int, stop: int) -> int:
+    word = -1
+    for at in range(_u64(start), _u64(stop)):
+        word = word << 8 | _i64(data[at])
+    return word
+
+
+@inlined
+def _mixed(key: int) -> int:
+    mixed = _u64(key) * _ODD
+    mixed = (mixed ^ mixed >> _u64(32)) * _ODD
+    return _i64(mixed ^ mixed >> _u64(32))
+
+
+@inlined
+def _key(data: Array, start: int, stop: int) -> int:
+    if stop - start <= 8:
+        return _word(data, start, stop)
+    digest = 0
+    for at in range(start, stop, 8):
+        digest = _mixed(digest ^ _word(data, at, min(at + 8, stop)))
+    return digest << 8 | _DIGEST_MARK
+
+
+@inlined
+def _are_equal(texts: Keyed, text: int, others: Keyed, other: int) -> bool:
+    (data, offsets, keys), (other_data, other_offsets, other_keys) = texts, others
+    if keys[_u64(text)] != other_keys[_u64(other)]:
+        return False
+    if keys[_u64(text)] & 0xFF != _DIGEST_MARK:
+        return True
+    start, other_start = offsets[text], other_offsets[other]
+    length = offsets[text + 1] - start
+    if length != other_offsets[other + 1] - other_start:
+        return False
+    differing = 0
+    for at in range(length):
+        differing |= data[_u64(start + at)] ^ other_data[_u64(other_start + at)]
+    return not differing
+
+
+@inlined
+def _slot_of(slots: Array, known: Keyed, texts: Keyed, text: int) -> int:
+    """The slot that holds the place of an equal known text, or else a free one, which holds -1."""
+    last = _u64(len(slots) - 1)
+    slot = _u64(_mixed(texts[2][_u64(text)])) & last
+    while slots[slot] >= 0 and not _are_equal(texts, text, known, slots[slot]):
+        slot = (slot + _u64(1)) & last
+    return slot
+
+
+@kernel
+def with_keys(data: Array, offsets: Array) -> Keyed:
+    keys = np.empty(len(offsets) - 1, np.int64)
+    for text in range(len(keys)):
+        keys[text] = _key(data, offsets[text], offsets[text + 1])
+    return data, offsets, keys
+
+
+@kernel
+def number_texts(slots: Array, texts: Keyed) -> tuple[Array, Array]:
+    """Each text's number among the distinct ones, and the first place of each of those.
+
+    It fills the `slots` with those places.
+    """
+    numbers = np.empty(len(texts[2]), np.int32)
+    firsts, count = np.empty_like(numbers), 0
+    for text in range(len(numbers)):
+        slot = _slot_of(slots, texts, texts, text)
+        if slots[slot] < 0:
+            slots[slot], firsts[count], numbers[text] = text, text, count
+            count += 1
+        numbers[text] = numbers[_u64(slots[slot])]
+    return numbers, firsts[:count]
+
+
+@kernel
+def find_texts(slots: Array, known: Keyed, data: Array, offsets: Array) -> Array:
+    """Each text's place among the known ones, or -1."""
+    texts = with_keys(data, offsets)
+    found = np.empty(len(offsets) - 1, np.int64)
+    for text in range(len(found)):
+        found[text] = slots[_slot_of(slots, known, texts, text)]
+    return found
+
+
+@kernel
+def first_bytes(data: Array, offsets: Array) -> Array:
+    """Each text's first eight, as a number. Where these differ, they sort as the texts do."""
+    heads = np.zeros(len(offsets) - 1, np.uint64)
+    for text in range(len(heads)):
+        for at in range(min(8, offsets[text + 1] - offsets[text])):
+            heads[text] |= _u64(data[offsets[text] + at]) << _u64(56 - 8 * at)
+    return heads
+
+
+@inlined
+def _rotated(value: int, bits: int) -> int:
+    return (value << bits | value >> 32 - bits) & _MASK
+
+
+@inlined
+def _scrambled(word: int) -> int:
+    return _rotated(word * 0xCC9E2D51 & _MASK, 15) * 0x1B873593 & _MASK
+
+
+@inlined
+def _absorbed(
+    so_far: tuple[int, int, int], data: Array, start: int, stop: int
+) -> tuple[int, int, int]:
+    """MurmurHash3's state, its unfinished word and its length, after these bytes too."""
+    state, word, length = so_far
+    for at in range(_u64(start), _u64(stop)):
+        word |= _i64(data[at]) << 8 * (length & 3)
+        length += 1
+        if length & 3 == 0:
+            state = (_rotated(state ^ _scrambled(word), 13) * 5 + 0xE6546B64) & _MASK
+            word = 0
+    return state, word, length
+
+
+@kernel
+def murmur_hashes(prefix: Array, data: Array, offsets: Array) -> Array:
+    """The 32-bit MurmurHash3 of the prefix and each text, signed, as scikit-learn has it."""
+    hashes = np.empty(len(offsets) - 1, np.int32)
+    after_prefix = _absorbed((_i64(0), _i64(0), _i64(0)), prefix, 0, len(prefix))
+    for text in range(len(hashes)):
+        state, word, length = _absorbed(after_prefix, data, offsets[text], offsets[text + 1])
+        state ^= _scrambled(word) ^ length
+        state = (state ^ state >> 16) * 0x85EBCA6B & _MASK
+        state = (state ^ state >> 13) * 0xC2B2AE35 & _MASK
+        hashes[text] = state ^ state >> 16
+    return hashes
