@@ -9,7 +9,15 @@ import pytest
 from sklearn.utils import murmurhash3_32
 
 from trainer.readers.table import text_kernels, texts
-from trainer.readers.table.texts import Index, Packed, StoredTexts, count_texts, distinct_texts
+from trainer.readers.table.terms import Analyzer, Categories
+from trainer.readers.table.texts import (
+    Index,
+    Packed,
+    StoredTexts,
+    Texts,
+    count_texts,
+    distinct_texts,
+)
 from trainer.readers.table.values import read_numbers
 
 # Short ones are their own keys. With NUL, two may differ only in length.
@@ -67,3 +75,12 @@ def test_stored_numbers_are_read_as_those_in_memory():
         cells = ["", "2", cell]
         expected = read_numbers([each.strip() for each in cells], ".")
         np.testing.assert_array_equal(StoredTexts(pa.array(cells)).numbers("."), expected, cell)
+
+
+@pytest.mark.parametrize("analyzer", ["category", "id"])
+@pytest.mark.parametrize("letters", ["a01e-_", "aA01eE-_", "aA0.e+ "])
+def test_many_cells_have_the_categories_that_each_has_alone(analyzer, letters):
+    strings = [each.strip() for each in random_texts(300, letters, 4)] + ["true", "na"]
+    terms = Categories("c", Analyzer(analyzer), buckets=1 << 30, rules=2)
+    alone = [column for each in strings for column in terms._count(Texts([each])).columns]
+    assert terms._count(StoredTexts(pa.array(strings))).columns.tolist() == alone

@@ -135,13 +135,11 @@ class Encoding:
     def _encode_texts(
         self, block: Block, decimal: str, optional: Collection[str], seen: list[Seen]
     ) -> list[_EncodedTexts]:
-        def encode(encoder: Any, start: int, seen: Seen) -> _EncodedTexts:
+        def encode(encoder: Any, seen: Seen) -> _EncodedTexts:
             cells = block.cells(encoder.column, optional)
-            own = encoder.encode(block, cells, decimal, seen)
-            return SparseRows(own.offsets, own.columns + start, own.values, width), cells.codes
+            return encoder.encode(block, cells, decimal, seen), cells.codes
 
-        width = self.width
-        return list(map_columns(encode, self.encoders, self._starts(), seen, rows=len(block)))
+        return list(map_columns(encode, self.encoders, seen, rows=len(block)))
 
     def _assemble(self, encoded: list[_EncodedTexts]) -> SparseRows:
         """Each cell picks its text's entries from one matrix of all the encoded texts."""
@@ -153,10 +151,11 @@ class Encoding:
         offsets = assembled_offsets(by_text.offsets, picks)
         room = offsets[-1] + 1
         columns, values = np.empty(room, np.int32), np.empty(room, np.float32)
-        given = by_text.offsets, by_text.columns, by_text.values
+        starts = np.array(self._starts(), np.int32).repeat([len(part.values) for part in parts])
+        given = by_text.offsets, by_text.columns + starts, by_text.values
         assemble_rows(given, picks, (offsets, columns, values))
         make = sum_repeats if self.is_mixed else SparseRows
-        return make(offsets, columns[:-1], values[:-1], by_text.width)
+        return make(offsets, columns[:-1], values[:-1], self.width)
 
     def _starts(self) -> list[int]:
         """Each encoder's first feature."""

@@ -42,12 +42,11 @@ class Numeric:
 
     def encode(self, block: Block, cells: Cells, decimal: str, seen: Seen) -> SparseRows:
         """A missing number takes the mean, and so gives no entry."""
+        from trainer.readers.table.row_kernels import standardised
+
         numbers = checked_numbers(block, cells, self.column, decimal)
-        with np.errstate(over="ignore"):
-            scaled = (
-                (_logarithm(numbers) if self.is_log else numbers) - self.mean
-            ) / self.deviation
-        largest = np.fmax.reduce(abs(scaled), initial=0)
+        numbers = _logarithm(numbers) if self.is_log else numbers
+        scaled, largest, entries = standardised(numbers, self.mean, self.deviation)
         if largest > FLOAT32_MAX:
             raise DataError(
                 f"{block.locate_text(cells, (abs(scaled) > FLOAT32_MAX).argmax())}: "
@@ -59,8 +58,7 @@ class Numeric:
             may_have_shifted = largest > LARGE_SHIFT
             seen.medians.append(float(np.nanmedian(scaled[cells.codes])) if may_have_shifted else 0)
             seen.counts.append(len(block) - empty)
-        values = scaled.astype(np.float32)
-        return at_most_one_each(np.where(abs(values) > 0, 0, -1), 1, values)
+        return SparseRows(*entries, width=1)
 
     def name_of(self, feature: int) -> str:
         return f"log({self.column})" if self.is_log else self.column
@@ -107,20 +105,17 @@ class Buckets:
         return {"column": self.column, "edges": self.edges.tolist(), "empty": self.empty}
 
 
-def at_most_one_each(
-    columns: np.ndarray, width: int, values: np.ndarray | None = None
-) -> SparseRows:
-    """A row for each of `columns`, which is empty where that is negative. Values default to 1."""
+def at_most_one_each(columns: np.ndarray, width: int) -> SparseRows:
+    """A row for each of `columns`, with a 1 there. It is empty where that is negative."""
     from trainer.readers.table.row_kernels import single_entries
 
-    offsets, columns, values = single_entries(columns, values)
-    return SparseRows(offsets, columns, values, width)
+    return SparseRows(*single_entries(columns, None), width)
 
 
 def checked_numbers(block: Block, cells: Cells, column: str, decimal: str) -> np.ndarray:
     """One for each text, which is NaN if it is missing."""
     numbers = cells.texts.numbers(decimal)
-    if (is_unfit := abs(numbers) > FLOAT32_MAX).any():
+    if np.count_nonzero(is_unfit := abs(numbers) > FLOAT32_MAX):
         code = is_unfit.argmax()
         raise DataError(
             f"{block.locate_text(cells, code)}: {shorten(cells.strings[code])} in the numeric "

@@ -59,8 +59,8 @@ def assemble_rows(given: Entries, picks: Array, new: Entries) -> None:
 
 
 @kernel
-def single_entries(columns: Array, values: Array | None) -> tuple[Array, Array, Array]:
-    """A row for each of `columns`, which is empty where that is negative."""
+def single_entries(columns: Array, values: Array | None) -> Entries:
+    """A row for each of `columns`, which is empty where that is negative. Values default to 1."""
     offsets = np.zeros(len(columns) + 1, np.int64)
     new_columns, new_values = np.empty(len(columns), np.int32), np.ones(len(columns), np.float32)
     end = 0
@@ -71,3 +71,16 @@ def single_entries(columns: Array, values: Array | None) -> tuple[Array, Array, 
         end += columns[row] >= 0
         offsets[row + 1] = end
     return offsets, new_columns[:end], new_values[:end]
+
+
+@kernel
+def standardised(numbers: Array, mean: float, deviation: float) -> tuple[Array, float, Entries]:
+    """Those, the largest size among them, and a row for each, which is empty for 0 or NaN."""
+    scaled, largest = np.empty(len(numbers), np.float64), 0.0
+    columns = np.empty(len(numbers), np.int64)
+    for row in range(len(numbers)):
+        scaled[row] = (numbers[row] - mean) / deviation
+        columns[row] = 0 if abs(np.float32(scaled[row])) > 0 else -1
+        if abs(scaled[row]) > largest:
+            largest = abs(scaled[row])
+    return scaled, largest, single_entries(columns, scaled)

@@ -148,7 +148,7 @@ class Terms(abc.ABC):
         counts = self._count(self._with_own_nulls(cells.texts, nulls))
         if seen.is_judged:
             is_new = self._are_new(cells.texts, counts)
-            if nulls or is_new.any():
+            if nulls or np.count_nonzero(is_new):
                 repeats = np.bincount(cells.codes, minlength=len(is_new))
                 is_new[list(nulls)] = False
                 seen.empty += int(repeats[list(nulls)].sum())
@@ -157,10 +157,12 @@ class Terms(abc.ABC):
 
     def _with_own_nulls(self, texts: Texts, nulls: Mapping[int, str] | None = None) -> Texts:
         """One writer's NA is another's empty cell."""
-        usual = {null.casefold() for null in self.nulls}
         nulls = _nulls_in(texts) if nulls is None else nulls
+        if not (nulls and self.nulls):
+            return texts
+        usual = {null.casefold() for null in self.nulls}
         foreign = [at for at, null in nulls.items() if null.casefold() not in usual]
-        if not (usual and foreign):
+        if not foreign:
             return texts
         strings = list(texts.strings)
         for at in foreign:
@@ -233,8 +235,9 @@ class Categories(Terms):
 
     def _names(self, texts: Texts) -> Packed:
         is_exact = self.analyzer.name == "id"
-        codes = texts.codes if is_exact else texts.folded_codes
-        return codes or Packed.of(values.categories(texts.strings, is_exact, self.rules))
+        if len(texts) > _FEW_TEXTS and (codes := texts.codes if is_exact else texts.folded_codes):
+            return codes
+        return Packed.of(values.categories(texts.strings, is_exact, self.rules))
 
 
 class Bags(Terms):
