@@ -46,7 +46,9 @@ class Numeric:
 
         numbers = checked_numbers(block, cells, self.column, decimal)
         numbers = _logarithm(numbers) if self.is_log else numbers
-        scaled, largest, entries = standardised(numbers, self.mean, self.deviation)
+        scaled, largest, (offsets, columns, values) = standardised(
+            numbers, self.mean, self.deviation
+        )
         if largest > FLOAT32_MAX:
             raise DataError(
                 f"{block.locate_text(cells, (abs(scaled) > FLOAT32_MAX).argmax())}: "
@@ -58,7 +60,7 @@ class Numeric:
             may_have_shifted = largest > LARGE_SHIFT
             seen.medians.append(float(np.nanmedian(scaled[cells.codes])) if may_have_shifted else 0)
             seen.counts.append(len(block) - empty)
-        return SparseRows(*entries, width=1)
+        return SparseRows(offsets, columns, values, 1)
 
     def name_of(self, feature: int) -> str:
         return f"log({self.column})" if self.is_log else self.column
@@ -109,7 +111,8 @@ def at_most_one_each(columns: np.ndarray, width: int) -> SparseRows:
     """A row for each of `columns`, with a 1 there. It is empty where that is negative."""
     from trainer.readers.table.row_kernels import single_entries
 
-    return SparseRows(*single_entries(columns, None), width)
+    offsets, columns, values = single_entries(columns, None)
+    return SparseRows(offsets, columns, values, width)
 
 
 def checked_numbers(block: Block, cells: Cells, column: str, decimal: str) -> np.ndarray:

@@ -1,7 +1,7 @@
 """Compiled loops over packed texts. Text i is `data[offsets[i]:offsets[i + 1]]`, in UTF-8.
 
 Texts are compared by 64-bit keys. One of up to eight bytes is its own key, filled up with 0xFF.
-A longer one's key is a digest that ends in 0xFE. UTF-8 has neither byte, so no two kinds meet.
+A longer one's is a digest that ends in 0xFE, and an equal one is checked. UTF-8 has neither byte.
 """
 
 from collections.abc import Callable
@@ -63,12 +63,17 @@ def _are_equal(texts: Keyed, text: int, others: Keyed, other: int) -> bool:
 
 
 @inlined
+def _first_slot(slots: Array, texts: Keyed, text: int) -> int:
+    _, _, keys = texts
+    return _u64(_mixed(keys[_u64(text)]) & (len(slots) - 1))
+
+
+@inlined
 def _slot_of(slots: Array, known: Keyed, texts: Keyed, text: int) -> int:
     """The slot that holds the place of an equal known text, or else a free one, which holds -1."""
-    last = _u64(len(slots) - 1)
-    slot = _u64(_mixed(texts[2][_u64(text)])) & last
+    slot = _first_slot(slots, texts, text)
     while slots[slot] >= 0 and not _are_equal(texts, text, known, slots[slot]):
-        slot = (slot + _u64(1)) & last
+        slot = (slot + _u64(1)) & _u64(len(slots) - 1)
     return slot
 
 
@@ -86,7 +91,8 @@ def number_texts(slots: Array, texts: Keyed) -> tuple[Array, Array]:
 
     It fills the `slots` with those places.
     """
-    numbers = np.empty(len(texts[2]), np.int32)
+    _, _, keys = texts
+    numbers = np.empty(len(keys), np.int32)
     firsts, count = np.empty_like(numbers), 0
     for text in range(len(numbers)):
         slot = _slot_of(slots, texts, texts, text)
@@ -102,8 +108,11 @@ def find_texts(slots: Array, known: Keyed, data: Array, offsets: Array) -> Array
     """Each text's place among the known ones, or -1."""
     texts = with_keys(data, offsets)
     found = np.empty(len(offsets) - 1, np.int64)
+    for text in range(len(found)):  # On their own, these misses of the cache overlap.
+        found[text] = slots[_first_slot(slots, texts, text)]
     for text in range(len(found)):
-        found[text] = slots[_slot_of(slots, known, texts, text)]
+        if found[text] >= 0 and not _are_equal(texts, text, known, found[text]):
+            found[text] = slots[_slot_of(slots, known, texts, text)]
     return found
 
 
