@@ -20,6 +20,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from benchmarks.click_log import write_log
@@ -100,9 +101,11 @@ def growth(folder: Path, arguments: argparse.Namespace) -> None:
     # A fresh process for each, because memory that was freed earlier would be reused unseen.
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for way in ("Vocabulary", "Hashed"):
-            (short, low), (long, high) = (
-                pool.apply(time_and_peak, (tiny, each, WAYS[way])) for each in paths
-            )
+            rounds = [
+                [pool.apply(time_and_peak, (tiny, each, WAYS[way])) for each in paths]
+                for _ in range(arguments.rounds)
+            ]
+            (short, low), (long, high) = np.median(rounds, axis=0)
             times = f"{short:.1f}", f"{long:.1f}", f"{long / short:.1f}x"
             rows.append([way, *times, f"{low / 1e9:.2f}", f"{high / 1e9:.2f}"])
     sizes = [f"{count:,} rows" for count in (arguments.rows, 10 * arguments.rows)]
