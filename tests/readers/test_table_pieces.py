@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import threading
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +14,7 @@ from tests.readers.helpers import all_rows, dense
 from trainer.errors import DataError
 from trainer.readers import TableReader
 from trainer.readers import cache as cache_module
-from trainer.readers.table import delimited, parquet, reader, store, texts, threads
+from trainer.readers.table import delimited, encoding, parquet, reader, store, texts, threads
 
 ROLES = {"n": "numeric", "c": "categorical", "t": "text"}
 PLAIN = ["a", "B", "b", "7", "7.0", "", "NA", "x y", "é", " pad "]
@@ -120,3 +121,15 @@ def test_a_block_may_have_more_texts_than_two_bytes_can_number(tmp_path):
     table = TableReader("classes", label="y", categorical=["c"], rules=2)
     rows, _ = table.fit(tmp_path / "rows.parquet", all_rows)
     assert rows.features.columns.tolist() == list(range(70_000))
+
+
+def test_a_failure_while_encoding_leaves_no_thread(write, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    use_small_pieces(monkeypatch)
+    monkeypatch.setattr(encoding.Encoding, "_assemble", fail)
+    before = set(threading.enumerate())
+    with pytest.raises(MemoryError) as caught:
+        fit(write("y,n,c,t\n" + "0,1,a,bb\n1,2,b,cc\n" * 200))
+    assert caught.traceback and set(threading.enumerate()) <= before

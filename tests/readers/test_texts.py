@@ -67,7 +67,8 @@ def test_long_texts_with_one_digest_stay_apart():
     assert codes.tolist() == [0, 1, 2, 1]
 
 
-def test_stored_numbers_are_read_as_those_in_memory():
+def test_stored_numbers_are_read_as_those_in_memory(monkeypatch):
+    monkeypatch.setattr(texts, "FEW_TEXTS", 0)
     chance = random.Random(0)
     floats = [repr(chance.uniform(-1, 1) * 10.0 ** chance.randint(-320, 308)) for _ in range(300)]
     odd = ["1e999", "-1e999", "1e-999", "9" * 400, "0x10", "1_0", "nan", "inf", " 1", "true"]

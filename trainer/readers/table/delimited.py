@@ -209,7 +209,7 @@ def _quotes_whole_cells(piece: str, separator: str, quote: str) -> bool:
 def _may_skip_a_row(columns: list[Any], header: list[str]) -> bool:
     """Whether one seems to be blank or to repeat the header."""
     is_blank = is_header = np.ones(len(columns[0]), bool)
-    # The column that starts with the fewest texts comes first, and nearly always settles it.
+    # The column whose first rows vary least comes first, and nearly always settles it.
     named = zip(columns, map(loose, header), strict=False)
     for column, name in sorted(named, key=lambda pair: len(pair[0][:100].unique())):
         distinct, codes = distinct_texts(column.combine_chunks())

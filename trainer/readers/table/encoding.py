@@ -1,6 +1,7 @@
 """A table's features: its numbers, then its buckets, categories, lists and text."""
 
 import bisect
+import contextlib
 import dataclasses
 import itertools
 import logging
@@ -114,8 +115,11 @@ class Encoding:
         encoded = (self._encode_texts(block, decimal, optional, seen) for block in table.blocks)
 
         def blocks() -> Iterator[SparseRows]:
-            with progress(table.name, table.size, "Encoding") as report:
-                assembled = one_ahead(map(self._assemble, one_ahead(encoded)))
+            with (
+                progress(table.name, table.size, "Encoding") as report,
+                contextlib.closing(one_ahead(encoded)) as texts,
+                contextlib.closing(one_ahead(map(self._assemble, texts))) as assembled,
+            ):
                 for block, own in zip(table.blocks, assembled, strict=True):
                     yield own
                     report(table.size * block.rows.stop // len(table))

@@ -24,7 +24,7 @@ def count_chosen(codes: Array, is_chosen: Array, texts: int) -> Array:
 
 @kernel
 def assembled_offsets(offsets: Array, picks: Array) -> Array:
-    """Those of the rows that `assemble_rows` makes."""
+    """The offsets of the rows that `assemble_rows` makes."""
     parts, rows = picks.shape
     lengths = np.zeros(rows + 1, np.int64)
     for part in range(parts):
@@ -38,7 +38,7 @@ def assembled_offsets(offsets: Array, picks: Array) -> Array:
 def assemble_rows(given: Entries, picks: Array, new: Entries) -> None:
     """Fill in the new row i with the given rows `picks[:, i]`, end to end.
 
-    The new arrays need an entry to spare. An empty row is copied to it, as a branch costs more.
+    The new arrays need an entry to spare. An empty row writes there, as a branch costs more.
     """
     (offsets, columns, values), (new_offsets, new_columns, new_values) = given, new
     columns, values = np.append(columns, np.int32(0)), np.append(values, np.float32(0))
@@ -75,7 +75,7 @@ def single_entries(columns: Array, values: Array | None) -> Entries:
 
 @kernel
 def standardised(numbers: Array, mean: float, deviation: float) -> tuple[Array, float, Entries]:
-    """Those, the largest size among them, and a row for each, which is empty for 0 or NaN."""
+    """The scaled numbers, their largest size, and a row for each that is empty for 0 or NaN."""
     scaled, largest = np.empty(len(numbers), np.float64), 0.0
     columns = np.empty(len(numbers), np.int64)
     for row in range(len(numbers)):

@@ -20,7 +20,7 @@ log = logging.getLogger("trainer")
 
 BLOCK_CELLS = 1 << 21
 UNCACHED_BYTES = 1 << 18  # Less is parsed as quickly as it would be found in the cache.
-_REVISION = 1  # Part of the cache key: raise it when the same file would parse differently.
+_REVISION = 2  # Part of the cache key: raise it when a file would be parsed or stored otherwise.
 
 
 @dataclasses.dataclass

@@ -15,12 +15,11 @@ from trainer.readers.table import values
 from trainer.readers.table.cells import Block, Cells, Counted, Training
 from trainer.readers.table.drift import Seen
 from trainer.readers.table.numbers import at_most_one_each
-from trainer.readers.table.texts import Index, Packed, Texts, count_texts
+from trainer.readers.table.texts import FEW_TEXTS, Index, Packed, Texts, count_texts
 from trainer.readers.table.threads import unlocked_cached_property
 from trainer.readers.weighting import Weighting, require_weighable
 from trainer.sparse import SparseRows
 
-_FEW_TEXTS = 50  # Python looks through these more quickly than a kernel is called.
 _TEXTS_AT_ONCE = 1000  # Their terms take far more room than those terms' numbers.
 
 
@@ -235,7 +234,7 @@ class Categories(Terms):
 
     def _names(self, texts: Texts) -> Packed:
         is_exact = self.analyzer.name == "id"
-        if len(texts) > _FEW_TEXTS and (codes := texts.codes if is_exact else texts.folded_codes):
+        if len(texts) > FEW_TEXTS and (codes := texts.codes if is_exact else texts.folded_codes):
             return codes
         return Packed.of(values.categories(texts.strings, is_exact, self.rules))
 
@@ -281,7 +280,7 @@ def new_terms(column: str, analyzer: Analyzer, buckets: int | None, rules: int) 
 
 def _nulls_in(texts: Texts) -> dict[int, str]:
     """Those that stand for no value, by their places."""
-    if len(texts) > _FEW_TEXTS and (codes := texts.folded_codes):
+    if len(texts) > FEW_TEXTS and (codes := texts.folded_codes):
         places = np.flatnonzero(_index_of_nulls().find(codes) >= 0).tolist()
         return {at: texts.string(at) for at in places}
     return {at: text for at, text in enumerate(texts.strings) if text.casefold() in values.NULLS}

@@ -14,6 +14,7 @@ import numpy as np
 from trainer.readers.table.threads import unlocked_cached_property
 from trainer.readers.table.values import read_numbers
 
+FEW_TEXTS = 50  # These are quicker as strings than packed.
 _CODE_BYTES = b"-_0123456789abcdefghijklmnopqrstuvwxyz"
 _NUMBER_BYTES = b"-+.0123456789eE"
 _TEXTS_TO_MERGE = 1 << 20
@@ -110,7 +111,9 @@ class StoredTexts(Texts):
         import pyarrow as pa
         import pyarrow.compute
 
-        if decimal == "." and not self._packed.data.tobytes().translate(None, _NUMBER_BYTES):
+        if len(self) <= FEW_TEXTS or decimal != ".":
+            return super().numbers(decimal)
+        if not self._packed.data.tobytes().translate(None, _NUMBER_BYTES):
             filled = pa.compute.if_else(self._packed.are_empty(), None, self._array)
             with contextlib.suppress(pa.ArrowInvalid):
                 return filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -177,6 +180,7 @@ class Index:
 
 
 def _free_slots(texts: int) -> np.ndarray:
+    """The kernels need a power of two of them, and some that stay free, or -1."""
     return np.full(2 << texts.bit_length(), -1, np.int32)
 
 
