@@ -15,7 +15,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from tests.support import user_code
-from tests.support.command import SMALL, Result, environment
+from tests.support.command import SMALL, Result, environment, python
 from tests.support.data import dataset, sgd, weights
 from tests.support.ranks import on_ranks
 from trainer import SparseDataset, SparseLoader, Trainer
@@ -189,6 +189,15 @@ def test_a_mistake_in_the_ranks_is_one_message(cli):
         )
         == 1
     )
+
+
+@pytest.mark.slow
+def test_ending_the_other_ranks_adds_nothing_to_the_message(tmp_path):
+    model = "model._target_=tests.support.user_code.RefusingOnRankZero"
+    arguments = *SMALL, "strategy=ddp", "processes=2", model
+    # A process of its own, since pytest does not capture the log of every release of torch.
+    done = python("-m", "trainer", *arguments, cwd=tmp_path, check=False)
+    assert done.returncode == 1 and done.stderr == "Error: rank zero's mistake\n"
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import TensorDataset
 
 from trainer import Callback, DeviceMixin, SparseLinear, StepOutput, Task
+from trainer.errors import ConfigError
 
 
 def seeded(seed=0):
@@ -183,6 +184,15 @@ class Fragile(Net):
                 raise ZeroDivisionError("rank one's own error")
             os.kill(os.getpid(), signal.SIGKILL)
         return F.dropout(super().forward(x), 0.1, self.training)
+
+
+class RefusingOnRankZero(Net):
+    """The other ranks are still running when it fails."""
+
+    def __init__(self, in_features, out_features):
+        if os.environ["RANK"] != "0":
+            signal.pause()
+        raise ConfigError("rank zero's mistake")
 
 
 class DyingInMidSave(Net):

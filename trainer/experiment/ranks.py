@@ -55,7 +55,8 @@ def _launch(config: Config, folder: Path) -> Outcome:
         signals_to_handle=",".join(each.name for each in signals),
         **_shutdown_option(config.trainer.shutdown_timeout),
     )
-    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)  # One message is enough.
+    for name in ("torch.distributed", "torch.multiprocessing.spawn"):
+        logging.getLogger(name).setLevel(logging.CRITICAL)  # One message is enough.
     threads = max(torch.get_num_threads() // count, 1)
     with contextlib.ExitStack() as stack:
         for number in signals:  # The launcher leaves its own handlers behind.
