@@ -122,7 +122,7 @@ def _require_state(state: Any) -> None:
 
 def draw(func: Any, args: Any, kwargs: Any, index: int) -> Any:
     """Run a random operator with the generator that it would use on this device."""
-    arguments = dict(zip(rules.operator(func).arguments, args, strict=False), **kwargs)
+    arguments = rules.operator(func).by_name(args, kwargs)
     given = arguments.get("generator")
     simulated = None if given is None else _on_gpus.get(internals.generator_identity(given))
     if given is not None and (simulated is None) != (index == CPU):

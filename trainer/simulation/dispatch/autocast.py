@@ -91,7 +91,7 @@ def _cast(value: Any, dtype: torch.dtype) -> Any:
 def _kernel(op: Any, policy: Policy, *args: Any, **kwargs: Any) -> Any:
     with internals.no_function_modes(), internals.set_key_excluded(_KEY, True):
         eligible = [tensor for tensor in tensors_in(args) if _is_eligible(tensor)]
-        arguments = dict(zip(rules.operator(op).arguments, args, strict=False), **kwargs)
+        arguments = rules.operator(op).by_name(args, kwargs)
         if eligible and torch.is_autocast_enabled("cuda") and arguments.get("dtype") is None:
             args = _cast(list(args), policy(eligible))
         return op(*args, **kwargs)

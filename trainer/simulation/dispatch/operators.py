@@ -60,7 +60,7 @@ class Operators(internals.PlainDispatchMode):
                     return internals.run_cpu_kernel(func, args, kwargs)
             if op.name == "lift_fresh":
                 return _adopt(args[0])
-            arguments = dict(zip(op.arguments, args, strict=False), **kwargs)
+            arguments = op.by_name(args, kwargs)
             if op.name.startswith("_foreach_"):
                 return _run_foreach(op, arguments, func, args, kwargs)
             return _run(op, arguments, func, args, kwargs)

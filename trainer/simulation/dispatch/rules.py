@@ -56,6 +56,10 @@ class Operator:
     reads_operands: bool
     result_count: int
 
+    def by_name(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        """A call's arguments. Those left at their defaults may be absent."""
+        return dict(zip(self.arguments, args, strict=False), **kwargs)
+
 
 class Operand(NamedTuple):
     argument: str

@@ -65,7 +65,7 @@ def run(op: Operator, func: Any, args: Any, kwargs: Any) -> Any:
 def widened(op: Operator, dtype: torch.dtype, func: Any, args: Any, kwargs: Any) -> Any:
     """Compute in a wider type and round once, as CUDA's kernels for narrow types do."""
     wide = _WIDER.get(dtype, torch.float64)
-    named = dict(zip(op.arguments, args, strict=False), **kwargs)
+    named = op.by_name(args, kwargs)
     cast = {name: _cast(value, dtype, wide) for name, value in named.items()}
     values = list(cast.values())
     result = func(*values[: len(args)], **{name: cast[name] for name in kwargs})
