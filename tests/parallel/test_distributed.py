@@ -227,6 +227,31 @@ def test_a_signal_to_the_launcher_saves_every_rank(tmp_path):
     assert all(each.status() == psutil.STATUS_ZOMBIE for each in psutil.wait_procs(family, 10)[1])
 
 
+LAST_COLLECTIVE = """
+import os, sys, time
+import torch, torch.distributed as dist
+from trainer.parallel.launcher import join
+
+os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=sys.argv[1])
+if sys.argv[2] == "the caller's":
+    dist.init_process_group("gloo")
+join(torch.device("cpu"))
+group = dist.group.WORLD  # As torch's own default arguments keep it.
+sys.setswitchinterval(100)  # So gloo's thread is still waiting for the GIL at the end.
+dist.all_reduce(torch.ones(10**7), async_op=True)
+until = time.monotonic() + 0.5
+while time.monotonic() < until:
+    pass
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("group", ["ours", "the caller's"])
+def test_a_rank_that_ends_right_after_a_collective_does_not_abort(tmp_path, group):
+    done = python("-c", LAST_COLLECTIVE, free_port(), group, cwd=tmp_path, check=False)
+    assert done.returncode == 0, done.stderr
+
+
 def under_two_agents(cli, *arguments):
     """A job whose ranks may be started again once. Returns its result."""
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=1"]

@@ -124,6 +124,19 @@ def record(name, start, end, *uses):
     return Record(name, contexts, {"to the host": 1}, {"a.py:2": 2}, end)
 
 
+BRIEF_GROUP = """
+import torch, torch.distributed as dist
+dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+dist.destroy_process_group()
+torch.ones(1, device="cuda")
+"""
+
+
+@pytest.mark.slow
+def test_a_rank_keeps_its_name_however_brief_its_group_was(rehearse):
+    assert "(rank 0)" in rehearse("job.py", job=BRIEF_GROUP).stderr
+
+
 def test_the_report_adds_up_only_processes_that_ran_together():
     ranks = [
         record("rank 0", 0, 2, (0, 600, 90)),

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from trainer.errors import ConfigError, TrainingError
+from trainer.exiting import spare_gloo_threads
 from trainer.parallel.membership import in_job, local_rank
 from trainer.placement import resolve_device_ids
 from trainer.placement.devices import CPU
@@ -33,6 +34,7 @@ def rank_device(device_ids: Sequence[int] | None) -> torch.device:
 
 def join(device: torch.device, timeout: float | None = None) -> None:
     """Join the launcher's job, unless the caller has made a process group already."""
+    spare_gloo_threads()
     if dist.is_initialized():
         return
     if not in_job():

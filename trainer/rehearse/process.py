@@ -20,7 +20,6 @@ from trainer.rehearse.settings import visible_gpus
 from trainer.simulation import Simulation
 from trainer.simulation.core.ledger import device_name
 from trainer.simulation.core.origins import current_line
-from trainer.simulation.distributed.nccl import open_groups
 from trainer.simulation.lifecycle import running
 
 _WRITE_EVERY = 0.25  # Seconds. A process that is killed has no chance to write at its end.
@@ -38,7 +37,6 @@ class ProcessSimulation(Simulation):
         self._file = Path()
         self._writing = threading.Lock()
         self._has_ended = False
-        self._rank: int | None = None
 
     @property
     def count(self) -> int:
@@ -92,9 +90,7 @@ class ProcessSimulation(Simulation):
                 self._record().write(self._file)
 
     def _record(self) -> Record:
-        for group in open_groups[:1]:
-            self._rank = group.global_rank
-        rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", self._rank))
+        rank = os.environ.get("RANK", os.environ.get("LOCAL_RANK", self.rank))
         name = f"process {os.getpid()}" if rank is None else f"rank {rank}"
         contexts = [
             dataclasses.replace(

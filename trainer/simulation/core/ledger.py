@@ -48,6 +48,7 @@ class Simulation:
         self.contexts: set[str] = set()
         self.fractions: dict[int, float] = {}  # Of a GPU's memory, where the program set one.
         self.highest: Counter[int] = Counter()  # Peak bytes, which no program can reset.
+        self.rank: int | None = None  # Of this process, once it has joined a group.
         self._live: Counter[int] = Counter()
         self._peak: Counter[int] = Counter()
         self._freed: deque[tuple[int, int]] = deque()

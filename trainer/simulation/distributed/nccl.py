@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainer.exiting import spare_gloo_threads
 from trainer.simulation import internals
 from trainer.simulation.core.order import Queue
 from trainer.simulation.core.origins import current_line
@@ -57,11 +58,14 @@ class ProcessGroupNCCL(_Gloo):
         self._rank, self._messages = rank, Counter[str]()
         self._post(self._seen[rank])
         super().__init__(store, rank, size, self._timeout)
+        spare_gloo_threads()
         self._seen = self._read()
         _Gloo.barrier(self).wait()  # Rank 0 may hold the store, and must not leave before that.
         self.queue = Queue("NCCL's stream")
         self.last_gpu: int | None = None
         self.uid, self._process = len(open_groups), os.getpid()
+        if not open_groups:
+            world.simulation.rank = self.global_rank
         open_groups.append(self)
 
     @property
