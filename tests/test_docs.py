@@ -2,10 +2,12 @@
 
 import dataclasses
 import inspect
+import itertools
 import re
 import shutil
 
 import pytest
+import torch
 import yaml
 
 import trainer
@@ -100,9 +102,16 @@ def test_from_a_click_log_to_a_served_row(cli):
     manual.run_commands(cli, page, limit="trainer.max_epochs=8")
     names = {}
     exec(manual.examples(page)[1], names)
-    # The log's rule gives this user a chance of 0.8 on Tuesday's new ad, and 0.3 on the next.
-    other = names["model"].scores([names["row"] | {"ad": 36}])
-    assert names["label"] == 1 and names["chance"] > other + 0.2
+    assert names["label"] == (names["chance"] > 0.5)
+
+    # One row's score moves with the CPU's rounding, so judge Tuesday's new ads as a whole.
+    pairs = list(itertools.product(range(50), range(30, 40)))
+    rows = [names["row"] | {"user": user, "age": 18 + user, "ad": ad} for user, ad in pairs]
+    scores = names["model"].scores(rows)
+    is_match = torch.tensor([user % 2 == ad % 2 for user, ad in pairs])
+    for group, chance in ((is_match, 0.8), (~is_match, 0.3)):
+        weighted = chance / (chance + 2 * (1 - chance))  # A row with no click counts twice.
+        assert scores[group].mean().item() == pytest.approx(weighted, abs=0.15)
     assert (cli.home / "runs/scored/predictions.csv").read_text().split()[1].endswith(",000000")
 
 
