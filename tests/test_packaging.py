@@ -1,7 +1,11 @@
+import email
+import importlib.metadata
 import subprocess
 import sys
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support.command import ROOT, SMALL, environment
 
@@ -13,6 +17,37 @@ for path in schema.CONF.glob("*/*.yaml"):
     trainer.cli.main()
     print("composed", path.stem)
 """
+
+
+def pins():
+    lines = [
+        line for path in ROOT.glob("requirements/*.txt") for line in path.read_text().split("\n")
+    ]
+    listed = [Requirement(line.strip()) for line in lines if line[:1].isalpha()]
+    return {canonicalize_name(each.name): next(iter(each.specifier)).version for each in listed}
+
+
+def conflicts(requirements, pinned):
+    """The requirements that a pin does not meet, on Linux."""
+    linux = {"platform_system": "Linux", "sys_platform": "linux", "extra": ""}
+    needed = [r for r in map(Requirement, requirements) if not r.marker or r.marker.evaluate(linux)]
+    by_name = {canonicalize_name(each.name): each.specifier for each in needed}
+    return [name for name in by_name if name in pinned and pinned[name] not in by_name[name]]
+
+
+def test_the_pins_suit_the_published_build_of_torch():
+    """It is a CUDA build, with requirements that a CPU build lacks."""
+    metadata = email.message_from_string((ROOT / "tests/fixtures/published-torch.txt").read_text())
+    assert metadata["Version"] == pins()["torch"], "copy the new wheel's METADATA lines there"
+    requirements = metadata.get_all("Requires-Dist")
+    assert conflicts(requirements, pins()) == []
+    assert conflicts(requirements, pins() | {"triton": "3.6.0"}) == ["triton"]
+
+
+def test_the_pins_suit_the_installed_build_of_torch():
+    if not importlib.metadata.version("torch").startswith(pins()["torch"]):
+        pytest.skip("another release of torch is installed")
+    assert conflicts(importlib.metadata.requires("torch"), pins()) == []
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
