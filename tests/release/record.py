@@ -1,11 +1,12 @@
-"""Record what the installed release does, for every later one to be held to.
+"""Record what a release does, for every later one to be held to.
 
-    python -m tests.release.record tests/fixtures/release-VERSION
+    python -m tests.release.record CHECKOUT release-NAME
 
-Run it once, at the release's commit. The fixtures never change afterwards.
+`CHECKOUT` holds that release's code. Its cases in `cases.py` that have no fixtures yet are
+recorded, and so are its manual's programs. A fixture never changes afterwards.
 """
 
-import json
+import csv
 import os
 import shutil
 import subprocess
@@ -14,11 +15,14 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow
+import pyarrow.parquet
+import scipy.sparse
 
-from tests.release import surface
 from tests.release.cases import CASES, COMMON
+from tests.support.command import ROOT
 from tests.support.data import matrix, write_libsvm
-from tests.support.manual import PAGES, blocks
+from tests.support.manual import blocks
 
 GOOD = ["यह फिल्म बहुत अच्छी है", "कहानी शानदार थी", "a fine story", "Très bon film"]
 BAD = ["यह फिल्म बहुत खराब है", "कहानी बेकार थी", "a dull story", "Quel navet"]
@@ -37,6 +41,35 @@ def write_data():
     scores = x @ random.normal(size=(12, 3))
     write_libsvm(Path("classes.txt"), x, scores.argmax(1))
     write_libsvm(Path("sets.txt"), x, [",".join(map(str, np.flatnonzero(r >= 0))) for r in scores])
+    scipy.sparse.save_npz("rows.npz", x)
+    sets = [tuple(name for name, score in zip("abc", r, strict=True) if score >= 0) for r in scores]
+    Path("rows.labels.txt").write_text("".join(f"{each}\n" for each in sets))
+    pairs = random.integers(4, size=(ROWS, 2))
+    Path("fields.txt").write_text("".join(f"{(a + b) % 2} 0:{a}:1 1:{b}:1\n" for a, b in pairs))
+    write_log(random)
+
+
+def write_log(random):
+    """With cells that the first release spelled in its own way."""
+    rows = [
+        {
+            "query": row // 3,
+            "user": f"u{random.integers(12)}",
+            "flag": str(random.choice(["True", "TRUE", "1e+05", "100000", "NA"])),
+            "day": str(random.choice(["2024-01-02T00:00:00", "2024-01-02", "never"])),
+            "tags": random.choice(["cars", "food", "news"], random.integers(3)).tolist(),
+            "views": int(random.integers(500)),
+            "age": int(random.integers(18, 70)),
+            "weight": int(random.integers(1, 4)),
+            "click": int(random.integers(2)),
+        }
+        for row in range(ROWS)
+    ]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "log.parquet")
+    with open("log.csv", "w", newline="") as file:
+        log = csv.DictWriter(file, rows[0])
+        log.writeheader()
+        log.writerows(row | {"tags": "|".join(row["tags"])} for row in rows)
 
 
 def run(*arguments):
@@ -45,47 +78,52 @@ def run(*arguments):
         sys.exit(done.returncode)
 
 
-def record_case(name, case, target):
+def record_case(name, case):
+    target = case.folder / name
+    if case.before:
+        run(*COMMON, *case.before, "hydra.run.dir=start")
     run(*COMMON, *case.data, *case.arguments, *case.named_again, f"hydra.run.dir={name}")
     shutil.copytree(name, target / "run", ignore=shutil.ignore_patterns(".lock", "*.png"))
-    use = f"checkpoint={name}", "device_ids=[]", *case.named_model
+    use = f"checkpoint={name}", "device_ids=[]", *case.named_to_predict
     run("mode=predict", *use, "hydra.run.dir=predicted")
     shutil.copy("predicted/predictions.csv", target)
     run(f"resume={name}", "trainer.max_steps=null", *case.named_again)
-    (target / "resumed/checkpoints").mkdir(parents=True)
-    for file in ("checkpoints/last.pt", "history.csv", "metrics.json"):
-        shutil.copy(Path(name, file), target / "resumed" / file)
+    left_out = shutil.ignore_patterns("best*", "previous.pt")
+    shutil.copytree(Path(name, "checkpoints"), target / "resumed/checkpoints", ignore=left_out)
+    for file in ("history.csv", "metrics.json"):
+        shutil.copy(Path(name, file), target / "resumed")
+    if case.file and not (case.folder / case.file).exists():
+        shutil.copy(case.file, case.folder)
+        for labels in Path().glob(f"{Path(case.file).stem}.labels.*"):
+            shutil.copy(labels, case.folder)
 
 
-def record_programs(target):
+def record_programs(checkout, target):
     """The code blocks of the manual."""
     target.mkdir()
-    for page in PAGES:
+    for page in [checkout / "README.md", *checkout.glob("docs/*.md")]:
         kinds = ("sh", "python")
         code = [f"```{kind}\n{block}```\n" for kind in kinds for block in blocks(page, kind)]
         if code:
             (target / f"{page.stem}.txt").write_text("\n".join(code))
 
 
-def main(target):
-    target.mkdir()
+def main(checkout, release):
+    # The runs import the checkout's trainer, and today's user code.
+    Path("trainer").symlink_to(checkout / "trainer")
+    Path("tests").symlink_to(ROOT / "tests")
     write_data()
-    for file in {case.file for case in CASES.values()}:
-        shutil.copy(file, target)
     for name, case in CASES.items():
-        record_case(name, case, target / name)
-    record_programs(target / "programs")
-    outputs = {}
-    for name, arguments in surface.COMMANDS.items():
-        run(*arguments)
-        outputs[name] = surface.output_files(Path(name))
-    known = {"signatures": surface.signatures(), "config_keys": surface.config_keys()}
-    (target / "surface.json").write_text(json.dumps(known | {"outputs": outputs}, indent=1) + "\n")
+        if case.release == release and not (case.folder / name).exists():
+            record_case(name, case)
+    programs = ROOT / "tests/fixtures" / release / "programs"
+    if release.startswith("release") and not programs.exists():
+        record_programs(checkout, programs)
 
 
 if __name__ == "__main__":
-    fixtures = Path(sys.argv[1]).resolve()
-    os.environ["PYTHONPATH"] = os.getcwd()
+    checkout = Path(sys.argv[1]).resolve()
     with tempfile.TemporaryDirectory() as scratch:
         os.chdir(scratch)
-        main(fixtures)
+        os.environ["PYTHONPATH"] = scratch
+        main(checkout, sys.argv[2])

@@ -3,6 +3,7 @@
 import os
 import signal
 
+import torch
 from torch import nn
 
 from trainer import Callback, DeviceMixin, SparseLinear
@@ -40,3 +41,12 @@ class TerminateAt(Callback):
     def on_step(self, event):
         if event.step == self.step:
             os.kill(os.getpid(), signal.SIGTERM)
+
+
+def points():
+    x = torch.arange(57 * 4.0).view(57, 4).square().sin()
+    return torch.utils.data.TensorDataset(x, (x[:, 0] > 0).long())
+
+
+def dense():
+    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 1))
