@@ -1,71 +1,18 @@
+# Every key and its default is in trainer/experiment/schema.py, and a choice's options are in its
+# class. `python -m trainer --help` lists the keys.
 defaults:
+  - schema
   - _self_
   - data: synthetic
   - task: classification
   - model: linear
-  - optimizer: adagrad
+  - optimizer: auto
   - scheduler: null
   - logger: null
   - experiment: null
   - search: null
   - cluster: null
   - override hydra/job_logging: none
-
-mode: train
-device_ids: null
-strategy: dp
-shard: null
-shard_blocks: null
-processes: null
-simulate: false
-seed: 0
-checkpoint: null
-resume: null
-data_dir: data
-allow: []
-top_labels: null
-
-data:
-  train: null
-  val: null
-  test: null
-  batch_size: 256
-  shuffle: true
-  drop_last: false
-  layout: csr
-  resident: null
-  val_fraction: 0.1
-  val_split: stratified
-  refit: false
-  grow: false
-  rules: 2
-
-trainer:
-  max_epochs: null
-  max_steps: null
-  accumulate: 1
-  clip_norm: null
-  precision: fp32
-  checkpoint_every: null
-  eval_every: null
-  monitor: loss
-  direction: null
-  patience: 5
-  compile: false
-  backend: auto
-  collective_timeout: null
-  shutdown_timeout: null
-  max_time: null
-  limit_batches: null
-  sanity_batches: 2
-  keep_best: 1
-  save_frozen_once: false
-  ema_decay: null
-  deterministic: false
-
-param_groups: []
-optimizers: {}
-callbacks: {}
 
 hydra:
   run:

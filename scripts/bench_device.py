@@ -34,8 +34,16 @@ def read_costs(layers):
         module = kind()
         module.layers = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
         timers.append(timeit.Timer("module.device", globals={"module": module}))
-    rounds = [[timer.timeit(20_000) / 20_000 * 1e9 for timer in timers] for _ in range(15)]
+    rounds = [[timer.timeit(2000) / 2000 * 1e9 for timer in timers] for _ in range(15)]
     return [f"{statistics.median(times):.0f}" for times in zip(*rounds, strict=True)]
+
+
+def walk_cost(layers: int) -> str:
+    module = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+    timer = timeit.Timer(
+        lambda: {each.device for each in (*module.parameters(), *module.buffers())}
+    )
+    return f"{statistics.median(timer.repeat(15, 20)) / 20 * 1e9:.0f}"
 
 
 def main():
@@ -48,6 +56,7 @@ def main():
     rows = [[name, *("yes" if each else "no" for each in row)] for name, row in right.items()]
     rows.append([f"**Right, of {len(CASES)}**", *map(sum, zip(*right.values(), strict=True))])
     rows += [[f"**ns for a read, {layers} layers**", *read_costs(layers)] for layers in (2, 500)]
+    rows += [["**ns for a walk through the tree, 500 layers**", walk_cost(500), "", ""]]
     print_table(["Change", *KINDS], rows)
 
 

@@ -48,7 +48,7 @@ for _ in sys.stdin:
 
 def read(path: Path, options: dict[str, Any]) -> Any:
     """Parse, fit and encode, as a run does."""
-    reader = TableReader("classes", label="Label", rules=2, **options)
+    reader = TableReader("classes", label="Label", **options)
     return reader.fit(path, Holdout(0.1, "stratified", 0))
 
 

@@ -60,7 +60,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_config_reference_is_the_schema():
-    defaults = yaml.safe_load((schema.CONF / "config.yaml").read_text())
+    defaults = schema.default_keys()
     groups = {"data", "trainer", "task", "model", "optimizer", "scheduler", "logger"}
     keys = {
         each.name: defaults[each.name]
@@ -85,7 +85,15 @@ def test_every_choice_and_option_is_documented(group):
         target = components.locate(yaml.safe_load(path.read_text()), group)
         assert f"`{group}={path.stem}`" in text
         if target.__module__.startswith("trainer"):
-            supplied = {"labels", "params", "optimizer", "in_features", "out_features", "fields"}
+            supplied = {
+                "labels",
+                "params",
+                "optimizer",
+                "in_features",
+                "out_features",
+                "fields",
+                "suited",
+            }
             for name in inspect.signature(target).parameters.keys() - supplied:
                 assert f"`{name}`" in text or f"`{group}.{name}`" in text, name
 

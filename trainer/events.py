@@ -28,7 +28,7 @@ class RunStart(Event):
     total_steps: int | None
     history: tuple[Metrics, ...]  # The rows of evaluations made before resuming.
     folder: Path | None
-    rank: int = 0
+    rank: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,12 +2,18 @@
 
 import contextlib
 import re
+import secrets
 from collections.abc import Iterator
 from pathlib import Path
 
 from trainer.errors import OutputError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_PASSWORD = re.compile(r"(://[^/:@\s]*):[^/\s]*@")
+_QUERY_SECRET = re.compile(
+    r"([?&;]\w*(?:password|pwd|token|secret|sig|signature|key)=)[^&;\s]+", re.I
+)
+PARTIAL = ".partial"
 
 
 @contextlib.contextmanager
@@ -21,12 +27,18 @@ def writing(path: Path) -> Iterator[None]:
         raise OutputError(f"cannot write {path}: {error.strerror or error}. {repair}") from None
 
 
+def partial_name(path: Path) -> Path:
+    """A name beside `path` that nobody could have guessed, to leave a link there."""
+    return path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+
+
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Gives a name to write to. The file then appears at `path` whole, or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_name(path)
     try:
         with writing(path):
+            partial.touch(exist_ok=False)
             yield partial
             partial.replace(path)
     finally:
@@ -35,8 +47,15 @@ def replacing(path: Path) -> Iterator[Path]:
 
 
 def printable(text: str) -> str:
-    """With control characters spelled out, so that a terminal does not obey them."""
-    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+    """The text with no passwords, and with the control characters that a terminal obeys spelled."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], without_passwords(text))
+
+
+def without_passwords(text: str) -> str:
+    """The text without the passwords and tokens of the addresses in it."""
+    if "://" not in text:
+        return text
+    return _QUERY_SECRET.sub(r"\1", _PASSWORD.sub(r"\1@", text))
 
 
 def size_text(count: float) -> str:

@@ -10,3 +10,6 @@ data:
   val_split: random # The settings were chosen on this split.
 optimizer:
   weight_decay: 0.0001
+  lr: 0.03
+trainer:
+  ema_decay: 0.99

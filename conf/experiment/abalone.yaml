@@ -17,3 +17,4 @@ optimizer:
 trainer:
   max_epochs: 200
   patience: 20
+  ema_decay: 0.9

@@ -15,3 +15,6 @@ data:
      race, sex, capital_gain, capital_loss, hours_per_week, native_country, income]
 optimizer:
   lr: 0.03
+  weight_decay: 0.0003
+trainer:
+  ema_decay: 0.99

@@ -19,3 +19,4 @@ optimizer:
   lr: 0.003
 trainer:
   max_epochs: 30
+  start_at_constant: false # Under so much dropout, it overfits sooner from there.

@@ -1,5 +1,1 @@
 _target_: trainer.reporting.MLflow
-uri: null
-experiment: placed-trainer
-name: null
-every: 50

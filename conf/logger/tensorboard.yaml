@@ -1,2 +1,1 @@
 _target_: trainer.reporting.TensorBoard
-every: 50

@@ -1,3 +1,1 @@
 _target_: trainer.models.FactorizationMachine
-factors: 8
-normalise: true

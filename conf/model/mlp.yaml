@@ -1,3 +1,1 @@
 _target_: trainer.models.MLP
-hidden: [64]
-dropout: 0.0

@@ -1,2 +1,1 @@
 _target_: trainer.optim.Adagrad
-lr: 0.1

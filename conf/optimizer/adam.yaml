@@ -1,2 +1,1 @@
 _target_: trainer.optim.Adam
-lr: 0.001

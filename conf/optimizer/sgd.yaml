@@ -1,2 +1,1 @@
 _target_: trainer.optim.SGD
-lr: 0.1

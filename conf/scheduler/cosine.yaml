@@ -1,2 +1,1 @@
 _target_: trainer.optim.WarmupCosine
-warmup_steps: 0

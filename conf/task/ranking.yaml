@@ -1,3 +1,1 @@
 _target_: trainer.tasks.Ranking
-loss: listwise
-k: 10

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
 from trainer import Task, Trainer
+from trainer.errors import DataError
 
 
 def boxes(rows):
@@ -52,14 +53,10 @@ def test_whatever_the_sizes_of_batches_and_shards(sim, caplog, name, kind):
     assert not caplog.text
 
 
-@pytest.mark.parametrize(
-    ("output", "loader", "reading"),
-    [
-        (lambda rows: [rows, -rows], DataLoader(range(4), 2), "fields"),
-        (lambda rows: [*rows[:, None]], DataLoader(range(4), 2), "an item for each row"),
-        (lambda rows: [row[:1] for row in rows], [[torch.ones(3), torch.ones(3)]] * 2, "fields"),
-    ],
-)
-def test_a_guess_is_said(caplog, output, loader, reading):
-    predict(Giving(output), loader, [])
-    assert caplog.text.count(f"It is joined as {reading}.") == 1
+def test_a_list_that_can_be_read_both_ways_is_refused_unless_an_earlier_batch_has_told(sim):
+    task = Giving(lambda rows: [rows, -rows])
+    with pytest.raises(DataError, match="fields or an item for each row"):
+        predict(task, DataLoader(range(4), 2), [])
+    trainer = Trainer(nn.Linear(1, 1), task, device_ids=[1, 0])
+    *_, last = trainer.predict_batches(DataLoader(range(10), 6))
+    assert_close(last, [torch.arange(6, 10), -torch.arange(6, 10)])

@@ -56,7 +56,9 @@ def shard_sizes(model, loader, device_ids):
     seen = []
     model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].shape[0]))
     with simulate(3):
-        Trainer(model, Classification(), device_ids=device_ids, max_epochs=1).fit(loader)
+        Trainer(
+            model, Classification(), device_ids=device_ids, check_shards=False, max_epochs=1
+        ).fit(loader)
     return sorted(seen)
 
 

@@ -82,30 +82,32 @@ def with_extras(batch):
     return [*batch, batch.extras["id"]]
 
 
-# A sample, a collate_fn, the columns, and what the user is told.
+# A sample, a collate_fn, and the columns.
 SPLIT = {
-    "texts": (lambda r: {"id": str(r), "x": tensor([r])[0]}, None, values, None),
-    "texts in a tuple": (lambda r: (str(r), r, b"%d" % r), None, list, None),
-    "texts alone": (lambda r: (str(r), str(r)), None, list, None),
-    "nested texts": (lambda r: ([str(r), str(r)], r), None, lambda b: [*b[0], b[1]], None),
-    "two like tensors": (lambda r: (tensor([r])[0], tensor([r])[0]), None, list, None),
-    "images": (image, list, itself, None),
-    "images of two channels": (lambda r: image(r, 2), list, itself, None),
-    "images by a lambda": (image, lambda rows: rows, itself, None),
-    "images and labels": (int, lambda r: ([*map(image, r)], tensor(r)), list, None),
-    "a pair by hand": (int, lambda r: (tensor(r), tensor(r)), list, None),
+    "texts": (lambda r: {"id": str(r), "x": tensor([r])[0]}, None, values),
+    "texts in a tuple": (lambda r: (str(r), r, b"%d" % r), None, list),
+    "texts alone": (lambda r: (str(r), str(r)), None, list),
+    "nested texts": (lambda r: ([str(r), str(r)], r), None, lambda b: [*b[0], b[1]]),
+    "two like tensors": (lambda r: (tensor([r])[0], tensor([r])[0]), None, list),
+    "images": (image, list, itself),
+    "images of two channels": (lambda r: image(r, 2), list, itself),
+    "images by a lambda": (image, lambda rows: rows, itself),
+    "images and labels": (int, lambda r: ([*map(image, r)], tensor(r)), list),
+    "a pair by hand": (int, lambda r: (tensor(r), tensor(r)), list),
     "zipped": (
         lambda r: (image(r), image(r, 1)),
         lambda r: tuple(zip(*r, strict=True)),
         list,
-        None,
     ),
-    "texts by hand": (int, lambda r: {"id": [*map(str, r)], "x": tensor(r)}, values, "['id']"),
-    "numbers": (int, lambda r: {"size": r, "x": tensor(r)}, values, "['size']"),
-    "a range": (int, lambda r: {"id": range(r[0], r[-1] + 1), "x": tensor(r)}, values, "['id']"),
-    "extras": (int, lambda r: Batch(tensor(r), tensor(r), {"id": r}), with_extras, None),
-    "extras of each row": (lambda r: Batch(r, r, {"id": str(r)}), None, with_extras, None),
-    "an array": (int, lambda r: {"id": np.array(r)[:, None], "x": tensor(r)}, values, "['id']"),
+    "extras": (int, lambda r: Batch(tensor(r), tensor(r), {"id": r}), with_extras),
+    "extras of each row": (lambda r: Batch(r, r, {"id": str(r)}), None, with_extras),
+}
+# Only their length says that these belong to the rows.
+AS_LONG = {
+    "texts": lambda r: [*map(str, r)],
+    "numbers": list,
+    "a range": lambda r: range(r[0], r[-1] + 1),
+    "an array": lambda r: np.array(r)[:, None],
 }
 HALVES = [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11]]
 
@@ -113,17 +115,23 @@ HALVES = [[0, 1, 2], [3, 4, 5], [6, 7, 8], [9, 10, 11]]
 @pytest.mark.parametrize("name", SPLIT)
 @pytest.mark.parametrize("make", [DataLoader, DatasetLoader])
 def test_what_belongs_to_a_row_goes_with_it_also_in_a_last_batch_of_two(sim, caplog, make, name):
-    sample, collate_fn, columns, told = SPLIT[name]
+    sample, collate_fn, columns = SPLIT[name]
     loader = make([sample(row) for row in range(14)], 6, collate_fn=collate_fn)
     assert run(loader, columns) == ([*HALVES, [12, 13]], 14)
-    assert caplog.text.count("WARNING") == (told is not None)
-    assert told is None or f"batch{told} is as long as the batch" in caplog.text
+    assert "WARNING" not in caplog.text
     assert run(loader, columns, device_ids=[1])[1] == 14
 
 
-@pytest.mark.parametrize("name", [name for name in SPLIT if name != "numbers"])
+@pytest.mark.parametrize("name", AS_LONG)
+def test_a_list_that_all_rows_may_share_is_never_cut(sim, caplog, name):
+    loader = DataLoader(range(12), 6, collate_fn=lambda r: {"id": AS_LONG[name](r), "x": tensor(r)})
+    assert run(loader, values) == ([[*range(6)], [*range(6, 12)]], 12)
+    assert caplog.text.count("batch['id'] is as long as the batch") == 1
+
+
+@pytest.mark.parametrize("name", SPLIT)
 def test_batches_of_two_rows(two_gpus, name):
-    sample, collate_fn, columns, _ = SPLIT[name]
+    sample, collate_fn, columns = SPLIT[name]
     loader = DataLoader([sample(row) for row in range(5)], 2, collate_fn=collate_fn)
     assert run(loader, columns) == ([[0], [1], [2], [3], [4]], 5)
 
@@ -131,7 +139,7 @@ def test_batches_of_two_rows(two_gpus, name):
 def test_no_size_of_batch_misleads_it():
     generator = random.Random(0)
     with simulate(3):
-        for name, (sample, collate_fn, columns, _) in [*SPLIT.items()] * 3:
+        for name, (sample, collate_fn, columns) in [*SPLIT.items()] * 3:
             rows, batch_size = generator.randint(1, 9), generator.randint(1, 5)
             loader = DataLoader([*map(sample, range(rows))], batch_size, collate_fn=collate_fn)
             shards, counted = run(loader, columns, device_ids=[2, 0, 1])
@@ -232,7 +240,7 @@ def test_a_split_that_is_no_list_of_parts_is_refused(sim):
 def shards_of_this_rank():
     options = {"device_ids": [], "strategy": "ddp"}
     found = {}
-    for name, (sample, collate_fn, columns, _) in SPLIT.items():
+    for name, (sample, collate_fn, columns) in SPLIT.items():
         loader = DataLoader([sample(row) for row in range(11)], 6, collate_fn=collate_fn)
         found[name] = run(loader, columns, **options)
     loader = DatasetLoader(range(6), 6, collate_fn=Graph)
@@ -282,14 +290,14 @@ def test_predictions_keep_their_texts_and_lists(sim, device_ids):
     assert out["x"].tolist() == [*range(8)]
 
 
-def test_the_bare_wrapper_says_that_it_shares_texts_and_takes_them_as_shards(sim, caplog):
+def test_the_bare_wrapper_splits_texts_only_as_shards(sim, caplog):
     class Lengths(nn.Linear):
         def forward(self, x, ids):
             return torch.tensor([len(ids)], device=x.device)
 
     model, ids = parallelize(Lengths(1, 1), [1, 0]), ["a", "b", "c"]
     assert model(torch.ones(3), Shards([ids[:2], ids[2:]])).tolist() == [2, 1] and not caplog.text
-    assert model(torch.ones(3), ids).tolist() == [3, 3] and "Shards([texts" in caplog.text
+    assert model(torch.ones(3), ids).tolist() == [3] and "Shards([texts" in caplog.text
 
 
 class Weighted(Regression):
@@ -305,6 +313,7 @@ class Weighted(Regression):
 def test_extras_follow_their_rows(sim, device_ids, resident):
     def fit(task, data, device_ids):
         model = Linear(30, 1)
+        nn.init.ones_(model.bias)
         loader = SparseLoader(data, 99, shuffle=True, resident=resident)
         Trainer(model, task, sgd(), device_ids, max_epochs=2).fit(loader)
         return weights(model)

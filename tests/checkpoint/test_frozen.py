@@ -39,6 +39,16 @@ def frozen_files(folder):
     return list((folder / "checkpoints/frozen").iterdir())
 
 
+def test_a_save_does_not_read_the_kept_checkpoints_again(tmp_path, monkeypatch):
+    read, opened = sealed.read, []
+    monkeypatch.setattr(
+        sealed, "read", lambda path, *a, **k: opened.append(path) or read(path, *a, **k)
+    )
+    fit(tmp_path, keep_best=5, eval_every=1)
+    kept = [path.name for path in opened if path.name.startswith("best-at")]
+    assert len(kept) == len(set(kept)) >= 5
+
+
 def test_later_saves_and_resumes_write_little(tmp_path, monkeypatch):
     written, write = [], sealed.write
 
@@ -124,4 +134,4 @@ def test_on_two_ranks(tmp_path):
 def test_a_folder_of_format_3_resumes(tmp_path):
     shutil.copytree(ROOT / "tests/fixtures/format-3", tmp_path / "old")
     options = {"ema_decay": 0.5, "keep_best": 2}
-    assert_close(fit(tmp_path / "old", **options), fit(tmp_path / "new", **options))
+    assert_close(fit(tmp_path / "old", **options), torch.load(tmp_path / "old/never-stopped.pt"))

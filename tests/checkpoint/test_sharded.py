@@ -207,8 +207,7 @@ def test_two_torchrun_agents_survive_a_rank_killed_in_mid_save(cli):
 
 
 def test_a_run_that_was_saved_in_format_2_goes_on(cli):
-    """Written by these arguments, with `strategy=ddp processes=2 shard=all`, up to step 3."""
+    """Written with `strategy=ddp processes=2 shard=all`, up to step 3."""
     folder = shutil.copytree(FORMAT_2, cli.home / "old")
     resumed = cli(f"resume={folder}", "strategy=dp", "trainer.max_steps=7", folder=folder)
-    whole = cli(*SMALL, "model=mlp", "model.hidden=[4]", "optimizer=adam", "trainer.max_steps=7")
-    assert_close(resumed.weights(), whole.weights())
+    assert_close(resumed.weights(), torch.load(folder / "never-stopped.pt"))

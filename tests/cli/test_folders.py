@@ -264,7 +264,7 @@ def test_going_back_takes_the_best_of_its_own_past_and_keeps_the_later_one(cli, 
 @pytest.mark.parametrize("more_epochs", [[], ["trainer.max_epochs=4"]], ids=["finished", "not"])
 @pytest.mark.parametrize("harm", [os.unlink, lambda path: os.truncate(path, 99)])
 def test_a_lost_best_is_said_at_the_start_and_the_folder_stays_usable(cli, harm, more_epochs):
-    run = cli(*SMALL, "optimizer.lr=9", "trainer.max_epochs=3", "trainer.direction=max")
+    run = cli(*SMALL, "optimizer.lr=0.01", "trainer.max_epochs=3", "trainer.direction=max")
     assert load_checkpoint(run.folder / "checkpoints/best.pt")["step"] < 15
     harm(run.folder / "checkpoints/best.pt")
     resumed = cli(f"resume={run.folder}", *more_epochs, folder=run.folder)
@@ -276,10 +276,11 @@ def test_a_lost_best_is_said_at_the_start_and_the_folder_stays_usable(cli, harm,
 
 def test_a_queued_job_goes_on_from_best_pt_if_that_is_all_there_is(cli):
     run = cli(*SMALL)
+    step = load_checkpoint(run.folder / "checkpoints/best.pt")["step"]
     for name in ("last.pt", "previous.pt"):
         (run.folder / "checkpoints" / name).unlink()
     again = cli(*SMALL, "resume=auto", f"hydra.run.dir={run.folder}", folder=run.folder)
-    assert "Resuming after step 10" in again.out and "best.pt instead" in again.err
+    assert f"Resuming after step {step}" in again.out and "best.pt instead" in again.err
 
 
 def test_a_new_monitor_does_not_replace_weights_that_are_better_by_it(cli):
@@ -297,7 +298,7 @@ def test_a_new_monitor_does_not_replace_weights_that_are_better_by_it(cli):
         ([], "task.class_weights=[1,9]", "task.class_weights=balanced"),
         (["scheduler=cosine"], "trainer.max_epochs=2", "trainer.max_epochs=3"),
         (
-            ["trainer.direction=max", "trainer.max_epochs=3"],
+            ["trainer.direction=max", "trainer.max_epochs=3", "optimizer.lr=0.01"],
             "trainer.patience=9",
             "trainer.patience=1",
         ),

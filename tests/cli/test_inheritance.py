@@ -36,18 +36,6 @@ def test_the_users_own_files_count_as_set_also_where_they_give_the_default(cli):
     assert [row["lr"] for row in run.table("history.csv")] == ["0.5", "0.1"]
 
 
-def test_a_stored_config_that_lacks_a_key_gets_the_released_behaviour(cli):
-    old = {"data.val_split": "random", "data.rules": 1, "data.refit": True}
-    run = cli(*SMALL, *(f"{key}={value}" for key, value in old.items()))
-    config = config_of(run)
-    for key in ("rules", "refit"):
-        del config["data"][key]
-    (run.folder / "config.yaml").write_text(yaml.safe_dump(config))
-    again = cli(f"--config-path={run.folder}")
-    assert {key: config_of(again)["data"][key[5:]] for key in old} == old
-    assert again.metrics == run.metrics != cli(*SMALL).metrics
-
-
 def test_torchs_optimizers_need_no_trust_and_the_rest_takes_one_argument(cli):
     torchs = "optimizer._target_=torch.optim.AdamW", "scheduler=step", "data.layout=dense"
     torchs += ("scheduler._target_=torch.optim.lr_scheduler.ExponentialLR", "~scheduler.step_size")

@@ -62,9 +62,9 @@ def test_the_constant_is_scikit_learns_dummy():
         return log_loss(labels[150:], dummy.predict_proba(x[150:]))
 
     mean = DummyRegressor().fit(x[:150], y[:150]).predict(x[150:])
-    assert ours(Classification(), y) == pytest.approx(dummys(y))
+    assert ours(Classification(), y) == pytest.approx(dummys(y), rel=1e-3)  # Ours is smoothed.
     assert ours(Multilabel(), scipy.sparse.csr_array(sets)) == pytest.approx(
-        sum(map(dummys, sets.T))
+        sum(map(dummys, sets.T)), rel=1e-3
     )
     assert ours(Regression(1, 2), y * 1.0) == pytest.approx(mean_squared_error(y[150:], mean) / 4)
 
@@ -79,11 +79,12 @@ def test_a_rare_class_reaches_validation(cli):
     assert cli(*rare_positives(cli)).metrics["val"]["auroc"] is not None
 
 
-def test_an_undefined_monitor_neither_stops_nor_chooses_nor_cuts_the_rate(cli):
+def test_an_undefined_monitor_neither_stops_nor_cuts_the_rate_and_the_loss_chooses(cli):
     run = cli(*rare_positives(cli), "data.val_split=tail", "scheduler=plateau")
     assert run.err.count("trainer.monitor=auroc is undefined") == 1
     assert [row["lr"] for row in run.table("history.csv")] == ["0.1"] * 8
-    assert load_checkpoint(run.folder / "checkpoints/best.pt")["step"] == 16
+    lowest = min(run.table("history.csv"), key=lambda row: float(row["val_loss"]))
+    assert load_checkpoint(run.folder / "checkpoints/best.pt")["step"] == int(lowest["step"])
 
 
 def test_advice_for_a_model_that_is_too_large_fits(cli, monkeypatch):

@@ -93,34 +93,33 @@ def test_libffm_and_libsvm_grow(cli, monday, tuesday):
 
 
 class WithOffsets(torch.nn.Module):
-    def __init__(self, fields):
+    def __init__(self, fields, has_sizes):
         super().__init__()
         self.weight = torch.nn.Parameter(torch.randn(sum(fields)))
         self.register_buffer("starts", torch.tensor([0, *fields]).cumsum(0))
-        self.register_buffer("sizes", torch.tensor(fields))
+        self.register_buffer("sizes", torch.tensor(fields), persistent=has_sizes)
 
     def forward(self, x):
         return x.to_dense() @ self.weight
 
 
-def test_offsets_of_fields_follow_the_growth_and_other_whole_numbers_are_named(cli, days):
-    model = f"model._target_={__name__}.WithOffsets"
-    grown = cli(f"checkpoint={cli(*MONDAY, model).folder}", *GROW, model)
-    assert grown.weights()["starts"].tolist() == [0, 1, 15, 29, 43, 57]
-    assert "leaves the buffer sizes" in grown.err and "buffer starts" not in grown.err
+@pytest.mark.parametrize("has_sizes", [False, True])
+def test_offsets_of_fields_follow_the_growth_and_other_whole_numbers_are_refused(
+    cli, days, has_sizes
+):
+    model = f"model._target_={__name__}.WithOffsets", f"model.has_sizes={has_sizes}"
+    further = f"checkpoint={cli(*MONDAY, *model).folder}", *GROW, *model
+    if has_sizes:
+        assert "its buffer sizes is not the checkpoint's" in cli.refusal(*further)
+    else:
+        assert cli(*further).weights()["starts"].tolist() == [0, 1, 15, 29, 43, 57]
 
 
-def test_retraining_takes_a_new_min_count_and_tells_of_a_lost_split(cli, days):
+def test_retraining_takes_a_new_min_count(cli, days):
     first = cli(*MONDAY, "data.val_split=tail", "data.keep=[reqest]")
     grown = cli(f"checkpoint={first.folder}", *GROW, "data.min_count=200")
     assert load_model(grown.folder).reader.width == load_model(first.folder).reader.width
-    assert "had data.val_split=tail" in grown.err and "lacks ['reqest']" in first.err
-
-
-def test_other_rules_do_not_pass_for_the_encodings(cli, days):
-    further = cli(f"checkpoint={cli(*MONDAY).folder}", GROW[0], "data.rules=1")
-    assert "data.rules=1 is ignored" in further.err
-    assert "rules: 2" in (further.folder / "config.yaml").read_text()
+    assert "lacks ['reqest']" in first.err
 
 
 def test_growing_needs_a_checkpoint(cli, days):

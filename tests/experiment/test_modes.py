@@ -147,27 +147,18 @@ def test_load_model_imports_only_what_is_allowed(cli, sim):
 def test_inspect_needs_no_device(cli):
     run = cli(*SMALL, *GPUS)
     text = " ".join(cli("mode=inspect", f"checkpoint={run.folder}").out.split())
-    assert "best.pt: step 10" in text and "val_accuracy" in text and "trainer.models.Linear" in text
+    best = min(run.table("history.csv"), key=lambda row: float(row["val_loss"]))
+    assert (
+        f"best.pt: step {best['step']}" in text
+        and "val_accuracy" in text
+        and "trainer.models.Linear" in text
+    )
     assert "model/weight [50, 1] float32 cuda:1" in text
 
 
 def test_format_1_opens_evaluates_and_resumes(cli):
-    """The fixture was written at step 3, on simulated GPUs, by the arguments below."""
+    """The fixture was written at step 3, on simulated GPUs."""
     shutil.copytree(Path(__file__).parents[1] / "fixtures/format-1", cli.home, dirs_exist_ok=True)
-    arguments = [
-        "data=libsvm",
-        "data.train=rows.txt",
-        "data.weighting=[tfidf]",
-        "data.batch_size=8",
-        "data.val_split=random",
-    ]
-    arguments += [
-        "model=mlp",
-        "model.hidden=[8]",
-        "optimizer=adam",
-        "scheduler=cosine",
-        "trainer.max_epochs=2",
-    ]
     saved = torch.load("last.pt", weights_only=True)
     assert saved["__trainer__"]["version"] == 1 and saved["step"] == 3
     assert (
@@ -175,9 +166,7 @@ def test_format_1_opens_evaluates_and_resumes(cli):
         == 40
     )
     resumed = cli("resume=last.pt", "data.train=rows.txt", "device_ids=[]")
-    assert_close(
-        resumed.weights(), cli(*arguments, "device_ids=[]").weights(), atol=1e-5, rtol=1e-4
-    )
+    assert_close(resumed.weights(), torch.load("never-stopped.pt"), atol=1e-5, rtol=1e-4)
 
 
 def test_regression_copes_with_large_targets_and_unusual_column_names(cli):

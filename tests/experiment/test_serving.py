@@ -131,7 +131,7 @@ def test_a_models_own_outputs_are_said_to_be_logits(cli):
     own = f"model._target_={__name__}.OwnLoss", f"data.test._target_={__name__}.dicts"
     train = "data=torch", f"data.train._target_={__name__}.dicts", "task=model_loss"
     run = cli(*train, *own, "trainer.max_epochs=1")
-    assert "they are logits" in cli("mode=predict", f"checkpoint={run.folder}", *own).err
+    assert "they are logits" in cli("mode=predict", f"checkpoint={run.folder}", *own).out
 
 
 def test_many_classes_can_be_cut_to_the_best_few(cli, monkeypatch):

@@ -55,9 +55,8 @@ def test_at_a_tiny_rate_it_keeps_its_predictions(cli, kind, hashing):
     options += ["model=mlp", "model.hidden=[5]", "trainer.max_epochs=3", *hashing]
     runs = [cli(f"data={kind}", f"data.train={files[0]}", *options)]
     for file in files[1:]:
-        runs.append(
-            cli(f"data={kind}", f"data.train={file}", f"checkpoint={runs[-1].folder}", *BRIEFLY)
-        )
+        further = f"data.train={file}", f"checkpoint={runs[-1].folder}", "data.grow=false"
+        runs.append(cli(f"data={kind}", *further, *BRIEFLY))
     assert ("seen in training" if kind == "table" else "dropped" * (not hashing)) in runs[1].err
     first, last = load_model(runs[0].folder), load_model(runs[-1].folder)
     assert first.classes == last.classes
@@ -74,9 +73,11 @@ def monday(cli):
     return "data=table", "data.train=tuesday.csv", f"checkpoint={run.folder}"
 
 
-def test_it_counts_what_is_new_and_resumes_without_its_source(cli, monday):
+@pytest.mark.parametrize("grows", [False, True])
+def test_it_counts_what_is_new_and_resumes_without_its_source(cli, monday, grows):
+    monday = *monday, f"data.grow={grows}"
     whole = cli(*monday, "data.test=tuesday.csv", *BRIEFLY, "trainer.max_epochs=2")
-    assert whole.metrics["test"]["auroc"] == 1 and "'c' 9 of 27 (33%)" in whole.err
+    assert whole.metrics["test"]["auroc"] == 1 and grows != ("'c' 9 of 27 (33%)" in whole.err)
     run = cli(*monday, *BRIEFLY)
     (cli.home / "run1").rename(cli.home / "elsewhere")
     cli(f"resume={run.folder}", "trainer.max_epochs=2", folder=run.folder)
@@ -85,12 +86,15 @@ def test_it_counts_what_is_new_and_resumes_without_its_source(cli, monday):
 
 def test_fitting_again_is_a_choice_and_is_warned_of(cli, monday):
     run = cli(*monday, "data.refit=true", "data.test=tuesday.csv", *BRIEFLY)
-    assert run.metrics["test"]["auroc"] < 0.5 and "do not mean here what they meant" in run.err
+    assert run.metrics["test"]["auroc"] < 0.5 and "have to learn a new meaning" in run.err
 
 
-def test_an_option_that_the_saved_encoding_overrides_is_not_recorded(cli, monday):
-    run = cli(*monday, "data.weighting=[max_abs]", *BRIEFLY)
-    assert "data.weighting=['max_abs'] is ignored" in run.err and "data.refit=true" in run.err
+def test_an_option_that_the_saved_encoding_overrides_is_refused_in_training(cli, monday):
+    assert "set data.refit=true" in cli.refusal(*monday, "data.weighting=[max_abs]")
+    run = cli(
+        "mode=evaluate", "checkpoint=run1", "data.test=tuesday.csv", "data.weighting=[max_abs]"
+    )
+    assert "so the rows are read with that" in run.out
     assert "max_abs" not in (run.folder / "config.yaml").read_text()
 
 
@@ -116,16 +120,13 @@ def test_a_feature_cannot_become_the_label(cli, monday):
 
 
 def test_the_classes_keep_their_order(cli, monday):
-    run = cli(*monday, "data.classes=[1,0]", *BRIEFLY)
-    assert "is ignored" in run.err and load_model(run.folder).classes == [0, 1]
+    assert "trained with [0, 1]" in cli.refusal(*monday, "data.classes=[1,0]")
 
 
-def test_a_resume_records_no_option_and_no_start_that_it_does_not_use(cli, monday):
+def test_a_resume_refuses_another_start(cli, monday):
     run = cli(*monday, *BRIEFLY)
-    unused = "data.weighting=[max_abs]", f"checkpoint={run.folder}"
-    again = cli(f"resume={run.folder}", *unused, "trainer.max_epochs=2", folder=run.folder)
-    assert again.err.count("is ignored") == 2
-    assert [change["key"] for change in again.json("run.json")["changes"]] == ["trainer.max_epochs"]
+    both = f"resume={run.folder}", f"checkpoint={run.folder}"
+    assert "Leave one of them out" in cli.refusal(*both, folder=run.folder)
 
 
 def test_balanced_weights_are_worked_out_for_the_new_rows(cli):

@@ -11,7 +11,7 @@ from torch import nn
 from torch.profiler import profile
 from torch.testing import assert_close
 
-from tests.support.by_hand import with_average
+from tests.support.by_hand import decay_at, with_average
 from tests.support.data import dataset, ids_of, sgd, weights
 from tests.support.ranks import on_ranks
 from tests.support.user_code import Net, Sequence, SignalAt, sequences
@@ -20,7 +20,7 @@ from trainer.errors import ConfigError, Interrupted
 from trainer.readers import DatasetLoader
 from trainer.tasks import Classification
 
-STEPS, DECAY = 12, 0.8
+STEPS, DECAY = 12, 0.2  # The decay is reached in the seventh step.
 ADAGRAD = functools.partial(optim.Adagrad, initial_accumulator_value=0.1)
 MODELS = {
     "net": lambda: Net(200, 1),
@@ -31,7 +31,11 @@ MODELS = {
 
 def make(kind="net"):
     torch.manual_seed(0)
-    return MODELS[kind]()
+    model = MODELS[kind]()
+    for name, parameter in model.named_parameters():  # Or the trainer would set it.
+        if name in ("bias", "linear.bias"):
+            nn.init.constant_(parameter, 0.1)
+    return model
 
 
 def loader(**options):
@@ -100,7 +104,9 @@ def test_an_embedding_and_weights_in_half_precision():
 
     rows = sequences()
     found, seen = train(0.995)
-    expected = functools.reduce(lambda average, now: 0.995 * average + 0.005 * now, seen)
+    expected = seen[0]
+    for step, now in enumerate(seen[1:], start=1):
+        expected = now.lerp(expected, decay_at(step, 0.995))
     assert_close(found, expected.bfloat16())
 
 
@@ -159,19 +165,28 @@ def test_a_step_touches_only_the_batchs_rows():
     assert max(event.cpu_memory_usage for event in events) < 100_000
 
 
-@pytest.mark.parametrize("hook", ["on_step", "on_evaluation"])
-def test_a_change_that_the_average_cannot_follow_is_warned_of(hook, caplog):
-    callback = Callback()
-    setattr(callback, hook, lambda event: nn.init.zeros_(event.model.first.weight) is None)
+def test_a_change_that_the_average_cannot_follow_is_warned_of_and_one_that_is_lost_is_refused(
+    caplog,
+):
+    def changing(hook):
+        callback = Callback()
+        setattr(callback, hook, lambda event: nn.init.zeros_(event.model.first.weight) is None)
+        return [callback]
+
     fit()
     assert "was changed" not in caplog.text
-    fit(callbacks=[callback])
+    fit(callbacks=changing("on_step"))
     assert caplog.text.count("first.weight was changed") == 1
+    with pytest.raises(ConfigError, match="Make it in on_step"):
+        fit(callbacks=changing("on_evaluation"))
 
 
-def test_mistakes(caplog):
-    fit(ema_decay=0.99)
-    assert "still 89% of the average" in caplog.text
+def test_a_short_runs_average_is_near_its_last_weights():
+    plain, averaged = (fit(ema_decay=each, max_steps=60) for each in (None, 0.999))
+    assert averaged.evaluate(loader())["loss"] < 1.15 * plain.evaluate(loader())["loss"]
+
+
+def test_mistakes():
     with pytest.raises(ConfigError, match="average of its own"):
         fit(optimizer=schedulefree.AdamWScheduleFree)
     with pytest.raises(ConfigError, match="between 0 and 1"):

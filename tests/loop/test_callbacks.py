@@ -13,7 +13,7 @@ from tests.support.data import dataset
 from tests.support.ranks import on_ranks
 from tests.support.user_code import Record
 from trainer import Callback, SparseLoader, Trainer, load_checkpoint
-from trainer.errors import ConfigError
+from trainer.errors import CheckpointError, ConfigError, TrainingError
 from trainer.models import Linear
 from trainer.parallel import rank_zero
 from trainer.tasks import Classification
@@ -60,18 +60,19 @@ def test_another_answer_does_not_stop_it_in_silence(caplog):
         ("on_evaluate", "on_evaluation"),
         ("on_run_strat", "on_run_start"),
         ("on_setp", "on_step"),
-        ("setup", "on_run_start"),
     ],
 )
-def test_a_hook_that_does_not_exist_is_warned_of(caplog, name, nearest):
-    fit(calling(name, print))
-    assert f"Mine.{name} is not a hook" in caplog.text and f"nearest is {nearest};" in caplog.text
+def test_a_hook_that_does_not_exist_is_refused(name, nearest):
+    with pytest.raises(ConfigError, match=f"Mine.{name} is not a hook.*nearest is {nearest};"):
+        fit(calling(name, print))
 
 
-def test_lightnings_methods_on_a_task_are_warned_of(caplog):
-    fit(task=type("Mine", (Classification,), {"validation_step": print, "on_epoch_end": print}))
-    assert "never calls Mine.validation_step; it uses step" in caplog.text
-    assert "never calls Mine.on_epoch_end; it uses a Callback" in caplog.text
+@pytest.mark.parametrize(
+    ("name", "ours"), [("validation_step", "step"), ("on_epoch_end", "a Callback")]
+)
+def test_lightnings_methods_on_a_task_are_refused(name, ours):
+    with pytest.raises(ConfigError, match=f"never call Mine.{name}; it uses {ours}"):
+        fit(task=type("Mine", (Classification,), {name: print}))
 
 
 def test_events_give_the_model_and_the_optimizer_but_not_as_fields():
@@ -81,11 +82,11 @@ def test_events_give_the_model_and_the_optimizer_but_not_as_fields():
     assert "model" not in dataclasses.asdict(record.of("Step")[0])
 
 
-def test_a_model_in_a_callbacks_config_is_said_to_be_another(cli):
+def test_a_model_in_a_callbacks_config_is_refused(cli):
     target = "callbacks.mine._target_=tests.support.user_code.Record"
     sizes = "+model.in_features=50", "+model.out_features=1"
-    run = cli(*SMALL, *sizes, target, "+callbacks.mine.stop_at=${model}")
-    assert "callbacks.mine gets a second model" in run.err
+    message = cli.refusal(*SMALL, *sizes, target, "+callbacks.mine.stop_at=${model}")
+    assert "callbacks.mine would get a second model" in message
 
 
 def test_a_hook_with_lightnings_arguments_is_refused_at_once():
@@ -93,27 +94,30 @@ def test_a_hook_with_lightnings_arguments_is_refused_at_once():
         fit(type("Mine", (Callback,), {"on_run_end": lambda self, trainer, module: None})())
 
 
-def test_half_of_a_saved_state_is_warned_of(caplog):
-    fit(calling("state_dict", print))
-    assert "needs both state_dict and load_state_dict" in caplog.text
+def test_half_of_a_saved_state_is_refused():
+    with pytest.raises(ConfigError, match="only one of state_dict and load_state_dict"):
+        fit(calling("state_dict", print))
 
 
-def test_a_layer_that_is_put_in_too_late_is_warned_of(caplog):
-    fit(calling("on_run_start", lambda event: event.model.add_module("new", Linear(1, 1))))
-    assert caplog.text.count("new.weight was put into the model after fit began") == 1
+def test_a_layer_that_is_put_in_too_late_stops_the_run():
+    with pytest.raises(TrainingError, match=r"new\.weight was put into the model after fit began"):
+        fit(calling("on_run_start", lambda event: event.model.add_module("new", Linear(1, 1))))
 
 
-def warnings_of(rate):
-    messages = []
-    logging.getLogger("trainer").addFilter(lambda record: messages.append(record.getMessage()))
-    fit(calling("on_step", lambda e: e.optimizer.param_groups[0].update(lr=rate)), strategy="ddp")
-    return messages
+def error_at(rate):
+    try:
+        fit(
+            calling("on_step", lambda e: e.optimizer.param_groups[0].update(lr=rate)),
+            strategy="ddp",
+        )
+    except TrainingError as error:
+        return str(error)
+    return None
 
 
-def test_a_change_that_only_rank_0_makes_is_noticed():
-    assert on_ranks(warnings_of, 0.1) == [[], []]
-    (message,), _ = on_ranks(warnings_of, 0.5)
-    assert "Ranks 0 and 1 no longer have the same weight" in message
+def test_a_change_that_only_rank_0_makes_stops_every_rank():
+    assert on_ranks(error_at, 0.1) == [None, None]
+    assert all("no longer have the same weight" in each for each in on_ranks(error_at, 0.5))
 
 
 class Count(Callback):
@@ -143,7 +147,11 @@ def test_state_is_restored_and_a_newcomer_starts_fresh(tmp_path):
 def test_state_that_cannot_be_saved_does_not_cost_the_run(tmp_path, caplog):
     callback = Count(by=np.ones(2))
     fit(callback, folder=tmp_path, extra={"callbacks": "mine"})
-    assert caplog.text.count("Count will start afresh after a resume") == 1
+    assert caplog.text.count("cannot be resumed with Count") == 1
+    with pytest.raises(CheckpointError, match="Resume without that callback"):
+        Trainer(Linear(30, 1), Classification(), callbacks=[Count()]).fit(
+            SparseLoader(dataset()), resume=tmp_path
+        )
     assert load_checkpoint(tmp_path / "checkpoints/last.pt")["callbacks"] == "mine"
 
 

@@ -3,11 +3,17 @@
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, get_worker_info
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+    get_worker_info,
+)
 
 from trainer import Trainer
 from trainer.batches.streams import shares_rows_among_workers
-from trainer.loop.feed import Feed
 from trainer.readers import TorchData
 from trainer.tasks import Classification
 
@@ -41,22 +47,25 @@ def test_a_configs_stream_gives_each_row_once_with_any_workers(caplog, kind):
     assert ("Using one worker" in caplog.text) == (kind is Whole)
 
 
-def test_a_loader_of_ones_own_is_warned_of(caplog):
-    Feed(DataLoader(Whole(), num_workers=2), trainer().strategy)
-    assert "each of the 2 workers may yield all" in caplog.text
+def test_a_loader_of_ones_own_does_too(caplog):
+    assert trainer().evaluate(DataLoader(Whole(), num_workers=2))["rows"] == 10
+    assert "Using one worker" in caplog.text
     assert shares_rows_among_workers(Shared() + Shared())
     assert not shares_rows_among_workers(Shared() + Whole())
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
+    "options",
     [
-        ({"batch_size": 4, "drop_last": True}, "drop_last=True"),
-        ({"sampler": RandomSampler(ROWS, replacement=True)}, "with replacement"),
-        ({"shuffle": True}, "not in the order"),
-        ({"batch_size": 5, "drop_last": True}, None),
+        {"batch_size": 4, "drop_last": True},
+        {"sampler": RandomSampler(ROWS, replacement=True)},
+        {"sampler": WeightedRandomSampler(range(1, 11), 5)},
+        {"batch_size": 3, "sampler": SubsetRandomSampler(range(10))},
+        {"shuffle": True},
     ],
 )
-def test_settings_that_suit_only_training(caplog, options, cause):
-    trainer().predict(DataLoader(ROWS, **options))
-    assert cause in caplog.text if cause else not caplog.text
+def test_settings_that_suit_only_training_lose_and_move_no_row(options):
+    fitted, loader, plain = trainer(), DataLoader(ROWS, **options), DataLoader(ROWS)
+    torch.testing.assert_close(fitted.predict(loader), fitted.predict(plain))
+    assert fitted.evaluate(loader) == pytest.approx(fitted.evaluate(plain))
+    assert loader.drop_last == ("drop_last" in options)

@@ -157,12 +157,12 @@ def test_every_rank_follows_rank_0s_callback(tmp_path):
         assert_close(resumed, whole, atol=0, rtol=0)
 
 
-def test_an_optimizer_that_cannot_take_newcomers_says_so(caplog):
+def test_an_optimizer_that_cannot_take_newcomers_says_so():
     with pytest.raises(ConfigError, match=r"first\.weight.*LBFGS cannot take new parameters"):
         fit(optimizer=torch.optim.LBFGS, param_groups=(), scheduler=None)
     model = frozen_net()
-    fit(make=lambda: model, optimizer=lambda _: optim.SGD(model.head.parameters()))
-    assert caplog.text.count("will not train") == 1
+    with pytest.raises(ConfigError, match="would not train"):
+        fit(make=lambda: model, optimizer=lambda _: optim.SGD(model.head.parameters()))
 
 
 def test_the_same_model_can_be_resumed_after_it_was_unfrozen(tmp_path):
@@ -179,6 +179,9 @@ def test_a_scheduler_with_a_list_for_the_groups_is_told_what_to_change():
         )
 
 
-def test_a_misspelt_option_of_a_group_is_warned_of(caplog):
-    fit(param_groups=[{"match": "first.*", "weight_decya": 0.1, "name": "table"}])
-    assert caplog.text.count("is not an option") == 1 and "mean weight_decay?" in caplog.text
+@pytest.mark.parametrize(
+    ("key", "meant"), [("weight_decya", "weight_decay"), ("learning_rate", "lr")]
+)
+def test_a_misspelt_option_of_a_group_is_refused(key, meant):
+    with pytest.raises(ConfigError, match=f"{key} is not an option.*mean {meant}"):
+        fit(param_groups=[{"match": "first.*", key: 0.1, "name": "table"}])

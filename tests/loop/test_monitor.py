@@ -36,9 +36,9 @@ def test_a_scalar_cannot_take_a_name_that_the_loop_reports(name):
         fit(WithScalar(name))
 
 
-def test_a_metric_that_takes_such_a_name_is_warned_of(caplog):
-    fit(Classification(metrics={"loss": MeanAbsoluteError()}))
-    assert "takes the place of the validation loss" in caplog.text
+def test_a_metric_that_takes_such_a_name_is_refused():
+    with pytest.raises(ConfigError, match="a metric is named 'loss'"):
+        fit(Classification(metrics={"loss": MeanAbsoluteError()}))
 
 
 @pytest.mark.parametrize(

@@ -82,7 +82,8 @@ def test_workers_end_with_a_run_that_stops_in_mid_epoch(tmp_path):
     assert set(multiprocessing.active_children()) <= before
 
 
-def test_skipped_rows_are_not_read_again(tmp_path):
+def test_skipped_rows_are_not_read_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("trainer.loop.fingerprints.fingerprint_of", lambda loader: None)
     read = []
 
     class Noted(user_code.NoisyImages):

@@ -2,6 +2,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import math
 import weakref
 
 import pytest
@@ -17,7 +18,7 @@ from tests.support.user_code import Net, Record
 from trainer import PlacementError, SparseLoader, StepOutput, Task, Trainer, optim, simulate
 from trainer.errors import ConfigError, DataError, TrainingError
 from trainer.models import MLP, FactorizationMachine, Linear
-from trainer.tasks import Classification, ModelLoss
+from trainer.tasks import Classification, ModelLoss, Multilabel
 
 
 def trained(make, batches, device_ids=(), task=Classification, optimizer=None, **settings):
@@ -35,6 +36,9 @@ def sparse_batches(batch_size=13, **options):
 def by_hand(make, optimizer, batch_size=13, clip_norm=None):
     torch.manual_seed(0)
     model, loader = make(), sparse_batches(batch_size, layout="dense")()
+    if isinstance(model, Linear):  # It starts at the smoothed log odds.
+        clicks = loader.dataset.targets.sum()
+        nn.init.constant_(model.bias, math.log((clicks + 0.5) / (53 - clicks + 0.5)))
     optimizer = optimizer(model.parameters())
     for x, y in [*loader, *loader]:
 
@@ -180,7 +184,8 @@ def test_a_gradient_hook_is_not_bypassed():
 
 def test_groups_are_chosen_by_name():
     result = trained(linear, sparse_batches(), param_groups=[{"match": "b*", "lr": 0.0}])
-    assert result["weight"].any() and not result["bias"].any()
+    untrained = trained(linear, sparse_batches(), optimizer=sgd(lr=0.0))
+    assert result["weight"].any() and result["bias"] == untrained["bias"]
     with pytest.raises(ConfigError, match=r"'head.*' fits no parameter"):
         trained(linear, sparse_batches(), param_groups=[{"match": "head.*"}])
 
@@ -216,7 +221,7 @@ def test_epoch_loss_is_weighted_by_rows():
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_early_stopping_leaves_the_best_weights(tmp_path, on_disk):
     record, val = Record(), SparseLoader(dataset(40, seed=5))
-    options = {"callbacks": [record], "folder": tmp_path if on_disk else None}
+    options = {"callbacks": [record], "folder": tmp_path if on_disk else None, "sanity_batches": 0}
     trainer = Trainer(
         linear(), Classification(), sgd(lr=30), [], patience=2, max_epochs=99, **options
     )
@@ -356,9 +361,13 @@ def test_common_mistakes(sim):
         Trainer(model, task, device_ids=[1]).fit(sparse_batches(device="cuda:0")())
 
 
-def test_a_final_sigmoid_is_noticed_once(caplog):
-    trained(lambda: nn.Sequential(linear(), nn.Sigmoid()), sparse_batches())
-    assert caplog.text.count("expects logits") == 1
+@pytest.mark.parametrize("task", [Classification, Multilabel])
+@pytest.mark.parametrize("after", [nn.Identity(), nn.Flatten(0)])
+def test_a_final_sigmoid_is_refused_also_after_a_trial_of_validation(task, after):
+    trainer = Trainer(nn.Sequential(linear(), nn.Sigmoid(), after), task(), device_ids=[])
+    trainer.task.default_metrics = lambda scores: {}
+    with pytest.raises(ConfigError, match="ends in a sigmoid or softmax"):
+        trainer.fit(sparse_batches()(), sparse_batches()())
 
 
 def test_nothing_refers_back_to_the_trainer():

@@ -105,9 +105,13 @@ def classed(classes):
 def test_a_datasets_classes_in_another_order_are_noticed(cli):
     sets = [f"data.{part}._target_={__name__}.classed" for part in ("train", "test")]
     model, orders = "model._target_=tests.support.user_code.cnn", "data.train.classes=[a,b]"
-    run = cli("data=torch", *sets, model, orders, "data.test.classes=[b,a]", "trainer.max_steps=1")
-    assert "has the classes ['b', 'a']" in run.err
-    changed = "data.train.classes=[b,a]", "trainer.max_steps=2", f"resume={run.folder}"
+    run = cli("data=torch", *sets, model, orders, "data.test.classes=[a,b]", "trainer.max_steps=1")
+    changed = (
+        "data.train.classes=[b,a]",
+        "data.test.classes=[b,a]",
+        "trainer.max_steps=2",
+        f"resume={run.folder}",
+    )
     assert "classes were ['a', 'b']" in cli.refusal(*changed, *sets, model, folder=run.folder)
 
 

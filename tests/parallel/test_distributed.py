@@ -100,8 +100,8 @@ def outcomes(strategy, rank=0):
 def run_rank():
     rank = dist.get_rank()
     random.seed(rank)
-    seen = []
     model = user_code.cnn()
+    seen = model.seen = []  # On the model, so that trials leave nothing in it.
     model.register_forward_pre_hook(
         lambda _, inputs: seen.extend(inputs[0].sum((1, 2, 3)).tolist())
     )

@@ -135,7 +135,8 @@ def drawn(make, shard, folder):
         model = make()
     options = {"strategy": "ddp", "shard": shard, "folder": folder, "max_steps": 1}
     batches = ids() if isinstance(model, Embedded) else SparseLoader(dataset(width=99))
-    Trainer(model, Classification(), sgd(lr=0), [], **options).fit(batches)
+    # As a list, so that the bias is not set from the dataset.
+    Trainer(model, Classification(), sgd(lr=0), [], **options).fit(list(batches))
     return load_checkpoint(folder / "checkpoints/last.pt")["model"]
 
 
@@ -229,6 +230,7 @@ def refusals():
     def attempt(misuse=lambda *_: 0, model=None, layout="csr", shard="tables", **options):
         try:
             options |= {"device_ids": [], "strategy": "ddp", "shard": shard, "max_steps": 1}
+            options |= {"check_shards": False}
             trainer = Trainer(model or MLP(30, 1), Misusing(misuse), **options)
             trainer.fit(SparseLoader(dataset(), layout=layout))
         except TrainerError as error:

@@ -15,9 +15,6 @@ from trainer import DataParallel, DeviceMixin, PlacementError, Task, device_guar
 from trainer.placement import device_of, mixin
 
 CPU, META, G0, G1 = map(torch.device, ("cpu", "meta", "cuda:0", "cuda:1"))
-SEEN = [
-    name for name in device_cases.CASES if not name.startswith(("swap", "set")) or "all" in name
-]
 
 
 class Net(DeviceMixin, nn.Module):
@@ -33,12 +30,14 @@ class Empty(DeviceMixin):
     pass
 
 
-@pytest.mark.parametrize("name", SEEN)
+@pytest.mark.parametrize("name", device_cases.CASES)
 def test_device_is_true_across_gpus(two_gpus, name):
     assert device_cases.is_right(name, Empty, G0, G1)
 
 
-@pytest.mark.parametrize("name", [name for name in SEEN if not name.startswith("set data")])
+@pytest.mark.parametrize(
+    "name", [name for name in device_cases.CASES if not name.startswith("set data")]
+)
 def test_device_is_true_across_cpu_and_meta(name):
     assert device_cases.is_right(name, Empty, CPU, META)
 

@@ -12,7 +12,7 @@ from trainer.readers.table import inference
 
 def table(write, cells, role, **options):
     rows = "".join(f"{row % 2}\t{cell}\n" for row, cell in enumerate(cells))
-    reader = TableReader("classes", label="y", roles={"x": role}, rules=2, **options)
+    reader = TableReader("classes", label="y", roles={"x": role}, **options)
     return reader, reader.fit(write("y\tx\n" + rows, "rows.tsv"), all_rows)[0]
 
 
@@ -53,7 +53,7 @@ def test_a_count_that_is_mostly_its_largest_value_keeps_two_buckets(write):
 def test_a_column_that_is_rarely_filled_is_not_missed_by_the_sample(write, monkeypatch):
     monkeypatch.setattr(inference, "_MOST_TEXTS", 100)
     rows = "".join(f"{n % 2},{f'code{n}' if n % 10 == 3 else ''}\n" for n in range(2000))
-    data, _ = TableReader("classes", label="y", rules=2).fit(write("y,x\n" + rows), all_rows)
+    data, _ = TableReader("classes", label="y").fit(write("y,x\n" + rows), all_rows)
     assert data.shape == (2000, 200)
 
 
@@ -154,7 +154,7 @@ def test_hashed_ids_that_were_trained_on_further_are_not_new(write, caplog):
 
 @pytest.mark.parametrize(("later", "width"), [("0,NA\n1,\n", 2), ("0,NA\n1,EU\n", 1)])
 def test_na_grows_into_a_category_only_beside_the_usual_spelling_of_no_value(write, later, width):
-    reader = TableReader("classes", label="y", roles={"x": "id"}, rules=2)
+    reader = TableReader("classes", label="y", roles={"x": "id"})
     reader.fit(write("y,x\n0,EU\n1,\n"), all_rows)
     data, _ = reader.fit_like(reader.state_dict(), write("y,x\n" + later), all_rows, grow=True)
     assert data.shape[1] == width and dense(data)[0].sum() == width - 1

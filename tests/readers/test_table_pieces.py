@@ -32,7 +32,7 @@ def use_small_pieces(patch):
 
 
 def fit(path, **options):
-    table = TableReader("classes", label="y", roles=ROLES, rules=2, **options)
+    table = TableReader("classes", label="y", roles=ROLES, **options)
     return table, table.fit(path, all_rows)[0]
 
 
@@ -118,7 +118,7 @@ def test_a_block_may_have_more_texts_than_two_bytes_can_number(tmp_path):
     names = [f"k{number:05}" for number in range(70_000)]
     columns = {"y": [0, 1] * 35_000, "c": names}
     pa.parquet.write_table(pa.table(columns), tmp_path / "rows.parquet")
-    table = TableReader("classes", label="y", categorical=["c"], rules=2)
+    table = TableReader("classes", label="y", categorical=["c"])
     rows, _ = table.fit(tmp_path / "rows.parquet", all_rows)
     assert rows.features.columns.tolist() == list(range(70_000))
 

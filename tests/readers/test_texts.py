@@ -82,6 +82,6 @@ def test_stored_numbers_are_read_as_those_in_memory(monkeypatch):
 @pytest.mark.parametrize("letters", ["a01e-_", "aA01eE-_", "aA0.e+ "])
 def test_many_cells_have_the_categories_that_each_has_alone(analyzer, letters):
     strings = [each.strip() for each in random_texts(300, letters, 4)] + ["true", "na"]
-    terms = Categories("c", Analyzer(analyzer), buckets=1 << 30, rules=2)
+    terms = Categories("c", Analyzer(analyzer), buckets=1 << 30)
     alone = [column for each in strings for column in terms._count(Texts([each])).columns]
     assert terms._count(StoredTexts(pa.array(strings))).columns.tolist() == alone

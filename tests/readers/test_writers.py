@@ -69,7 +69,7 @@ WRITERS = {
 
 
 def reader(kind="classes", **options):
-    return TableReader(kind, **{"label": "y", "rules": 2} | options)
+    return TableReader(kind, **{"label": "y"} | options)
 
 
 def fit(path, kind="classes", **options):
@@ -103,15 +103,6 @@ def test_words_are_whole_in_every_script(write, caplog, text):
     fitted.fit(path, all_rows)
     assert fitted.state_dict()["terms"][0]["vocabulary"] == sorted(text.split())
     assert not caplog.text
-
-
-def test_the_python_constructor_keeps_the_released_rules_and_says_so(write, caplog):
-    released = TableReader("classes", label="y")
-    released.fit(column(write, ["यह फिल्म बहुत अच्छी है"] * 4), all_rows)
-    assert "फिल्म" not in released.state_dict()["terms"][0]["vocabulary"]
-    assert "data.rules=2" in caplog.text
-    assert fit(column(write, range(9), "Unnamed: 0"), rules=1).shape[1] == 2
-    assert "holds row numbers" in caplog.text
 
 
 @pytest.mark.parametrize(

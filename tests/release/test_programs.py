@@ -5,16 +5,34 @@ import pytest
 from tests.support import manual
 from tests.support.command import ROOT
 
-PAGES = sorted((ROOT / "tests/fixtures/release-0.1.0/programs").iterdir())
+# The fine-tuning needs a download, and the click page more steps. Today's copies have tests.
+PAGES = sorted(
+    page
+    for page in (ROOT / "tests/fixtures").glob("release-*/programs/*.txt")
+    if page.stem not in ("fine-tuning", "clicks")
+)
+
+
+def name_of(page):
+    return f"{page.parents[1].name}-{page.stem}"
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("page", [*filter(manual.runs, PAGES)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(manual.runs, PAGES)], ids=name_of)
 def test_commands_run(cli, page):
     manual.run_commands(cli, page)
     assert list(cli.home.rglob("metrics.json"))
 
 
-@pytest.mark.parametrize("page", [*filter(manual.examples, PAGES)], ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", [*filter(manual.examples, PAGES)], ids=name_of)
 def test_examples_run(cli, page):
     assert len(manual.run_examples(cli, page)) > 2
+
+
+@pytest.mark.slow
+def test_the_click_page_runs(cli):
+    page = ROOT / "tests/fixtures/release-69362e0/programs/clicks.txt"
+    manual.run_commands(cli, page)
+    names = {}
+    exec(manual.examples(page)[1], names)
+    assert names["label"] == (names["chance"] > 0.5)

@@ -1,31 +1,34 @@
 """Run folders that the release wrote open, predict the same, and resume to the same weights."""
 
 import shutil
+from pathlib import Path
 
 import pytest
+import yaml
 from torch.testing import assert_close
 
 from tests.release.cases import CASES, COMMON
-from tests.support.command import ROOT, Result
+from tests.support.command import Result
 from trainer import load_model
 
-FIXTURES = ROOT / "tests/fixtures/release-0.1.0"
-NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name == "two-ranks")) for name in CASES]
+NAMES = [pytest.param(k, marks=[pytest.mark.slow] * case.has_ranks) for k, case in CASES.items()]
 
 
 def lay_out(cli, name):
-    shutil.copy(FIXTURES / CASES[name].file, cli.home)
-    shutil.copytree(FIXTURES / name / "run", cli.home / "run")
-    return CASES[name]
+    case = CASES[name]
+    for file in filter(Path.is_file, case.folder.iterdir()):
+        shutil.copy(file, cli.home)
+    shutil.copytree(case.folder / name / "run", cli.home / "run")
+    return case
 
 
-def recorded(path):
-    return Result(0, "", "", FIXTURES / path)
+def recorded(name, part=""):
+    return Result(0, "", "", CASES[name].folder / name / part)
 
 
 def as_value(text):
     try:
-        return pytest.approx(float(text), abs=1e-5)  # Another CPU rounds differently.
+        return pytest.approx(float(text), abs=1e-5, nan_ok=True)  # Another CPU rounds differently.
     except ValueError:
         return text
 
@@ -39,8 +42,11 @@ def assert_same_table(actual, expected):
 
 
 def assert_ends_as_released(run, name):
-    expected = recorded(f"{name}/resumed")
-    assert_close(run.weights(), expected.weights(), atol=1e-5, rtol=1e-5)
+    expected = recorded(name, "resumed")
+    if not CASES[name].resumes_alike:
+        assert run.metrics["test"] == pytest.approx(expected.metrics["test"], abs=0.05)
+        return
+    assert_close(run.joined_weights(), expected.joined_weights(), atol=1e-5, rtol=1e-5)
     assert_same_table(run.table("history.csv"), expected.table("history.csv"))
     for part, metrics in expected.metrics.items():
         assert {key: run.metrics[part][key] for key in metrics} == pytest.approx(metrics, abs=1e-5)
@@ -50,13 +56,14 @@ def assert_ends_as_released(run, name):
 def test_it_opens_and_predicts_the_same(cli, name):
     case, expected = lay_out(cli, name), recorded(name).table("predictions.csv")
     assert "model/" in cli("mode=inspect", "checkpoint=run").out
-    use = "checkpoint=run", f"data.test={case.file}", "device_ids=[]", *case.named_model
+    use = "checkpoint=run", *case.data[1:], "device_ids=[]", *case.named_to_predict
     assert_same_table(cli("mode=predict", *use).table("predictions.csv"), expected)
 
-    allowed = [each.partition("=")[2] for each in case.named_model]
-    labels = load_model("run", allow=allowed).predict(case.file)
-    texts = [",".join(map(str, each)) if isinstance(each, list) else str(each) for each in labels]
-    assert texts == [row["prediction"] for row in expected]
+    if case.file and "task=ranking" not in case.arguments:
+        allowed = [each.partition("=")[2] for each in case.named_to_predict]
+        labels = load_model("run", allow=allowed).predict(case.file)
+        texts = [",".join(map(str, x)) if isinstance(x, list) else str(x) for x in labels]
+        assert texts == [row["prediction"] for row in expected]
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -70,5 +77,24 @@ def test_it_resumes_to_the_same_weights(cli, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_a_job_that_is_queued_again_after_an_upgrade_goes_on(cli, name):
     case = lay_out(cli, name)
-    command = *COMMON, *case.data, *case.arguments, *case.named_again, "trainer.max_steps=null"
+    kept = [each for each in case.arguments if not each.startswith(("data.rules", "checkpoint"))]
+    command = *COMMON, *case.data, *kept, *case.named_again, "trainer.max_steps=null"
     assert_ends_as_released(cli(*command, "resume=auto", "hydra.run.dir=run", folder="run"), name)
+
+
+@pytest.mark.parametrize("name", ["table", "multilabel-fm", "fields", "libffm", "first-synthetic"])
+def test_it_trains_further_from_its_optimizers_state(cli, name):
+    case = lay_out(cli, name)
+    run = cli("checkpoint=run", *case.data, "optimizer.lr=1e-9", "trainer.max_epochs=1")
+    assert "Adagrad goes on from the state" in run.out
+    assert run.metrics["test"] == pytest.approx(recorded(name, "run").metrics["test"], abs=1e-5)
+
+
+@pytest.mark.parametrize("name", ["multilabel-fm", "text"])
+def test_its_config_runs_again_with_the_defaults_of_its_time(cli, name):
+    case = lay_out(cli, name)
+    again = cli("--config-path", "run", *case.data)
+    config = yaml.safe_load((again.folder / "config.yaml").read_text())
+    is_first = name == "multilabel-fm"
+    assert config["data"]["val_split"] == ("random" if is_first else "stratified")
+    assert config["model"].get("normalise") is (False if is_first else None)

@@ -1,14 +1,17 @@
 """MLflow, against the real library with a local store; and trackers that fail."""
 
+import contextlib
 import json
+import threading
 import time
 
 import pytest
 
 from tests.support.command import SMALL
 from tests.support.data import dataset
-from tests.support.user_code import Net
+from tests.support.user_code import Net, SignalAt
 from trainer import Callback, SparseLoader, Trainer, reporting
+from trainer.errors import Interrupted
 from trainer.tasks import Classification
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:(mlflow|sqlalchemy|alembic)")
@@ -37,7 +40,7 @@ def test_a_resumed_run_is_one_record(cli, uri):
     run = cli(*SMALL, *logger, "logger.every=2", "trainer.clip_norm=1", "trainer.max_epochs=3")
     # Going back repeats steps, as a resume after a kill does.
     earlier = run.folder / "checkpoints/previous.pt"
-    cli(f"resume={earlier}", "trainer.max_epochs=5", folder=run.folder)
+    cli(f"resume={earlier}", "trainer.max_epochs=5", logger[1], folder=run.folder)
 
     client, (record,) = runs_in(uri, "resumed")
     history = run.table("history.csv")
@@ -59,7 +62,7 @@ def test_a_resumed_run_is_one_record(cli, uri):
         assert json.load(file) == run.metrics
     assert len(list((run.folder / "tensorboard").iterdir())) == 2
 
-    branch = cli(f"resume={run.folder}", "trainer.max_epochs=6", "logger.name=branch")
+    branch = cli(f"resume={run.folder}", "trainer.max_epochs=6", "logger.name=branch", logger[1])
     by_name = {each.info.run_name: each for each in runs_in(uri, "resumed")[1]}
     assert by_name[run.folder.name].data.metrics == data.metrics
     assert (
@@ -94,6 +97,39 @@ def test_trackers_that_cannot_start_do_not_end_the_training(tmp_path, caplog):
     trainer = fit(reporting.MLflow("nonsense://"), reporting.TensorBoard(), folder=tmp_path)
     assert trainer.progress.epoch == 3
     assert caplog.text.count("MLflow failed") == caplog.text.count("TensorBoard failed") == 1
+
+
+def test_a_key_that_mlflow_would_refuse_is_mended(uri, tmp_path):
+    keys = ["..", "a//b", "/root", "x" * 300, "x" * 301, "fine"]
+    (tmp_path / "config.yaml").write_text(json.dumps(dict.fromkeys(keys, 1)))
+    fit(reporting.MLflow(uri, "keys"), folder=tmp_path)
+    _, (record,) = runs_in(uri, "keys")
+    assert len(record.data.params) == len(keys) and "val/loss" in record.data.metrics
+
+
+@pytest.mark.parametrize("stop", [None, 2])
+def test_a_server_that_does_not_answer_holds_up_no_save(tmp_path, monkeypatch, caplog, stop):
+    """Its first call lasts until the test ends."""
+    has_ended = threading.Event()
+    monkeypatch.setattr(reporting.MLflow, "_open", lambda *_: has_ended.wait())
+    monkeypatch.setattr("trainer.reporting.mlflow._PATIENCE_SECONDS", 0.1)
+    with pytest.raises(Interrupted) if stop else contextlib.nullcontext():
+        fit(reporting.MLflow("http://127.0.0.1:9"), SignalAt(stop), folder=tmp_path)
+    assert (tmp_path / "checkpoints/last.pt").exists()
+    assert caplog.text.count("its server does not answer") == 1
+    has_ended.set()
+
+
+def test_a_server_gets_everything_in_the_background(uri, monkeypatch):
+    import mlflow
+
+    client = mlflow.MlflowClient(uri)
+    monkeypatch.setattr(mlflow, "MlflowClient", lambda _: client)
+    monkeypatch.setattr("trainer.reporting.mlflow._PATIENCE_SECONDS", 600)
+    history = fit(reporting.MLflow("http://127.0.0.1:9", "remote")).progress.history
+    _, (record,) = runs_in(uri, "remote")
+    assert points(client, record, "val/loss") == [(row["step"], row["val_loss"]) for row in history]
+    assert record.info.status == "FINISHED"
 
 
 class Slow(list):

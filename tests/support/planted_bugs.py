@@ -79,7 +79,7 @@ class NumpyOnGpu(Base):
         return x + float(x.detach().numpy().mean())  # NumpyOnGpu
 
     def right(self, x):
-        return x + float(x.detach().cpu().numpy().mean())
+        return x + 0 * float(x.detach().cpu().numpy().mean())
 
 
 class StrayAllocation(Base):

@@ -74,20 +74,22 @@ def test_a_tasks_own_backward_passes_see_and_change_what_they_would_with_dense_r
 
 
 def test_autograd_finds_the_table_in_a_replica_too(two_gpus):
-    sparse, dense = (fit(Probing, device_ids=[1, 0], layout=each) for each in ("csr", "dense"))
+    sparse, dense = (
+        fit(Probing, device_ids=[1, 0], layout=each, check_shards=False)
+        for each in ("csr", "dense")
+    )
     assert_close(weights(sparse), weights(dense))
 
 
-def test_clearing_gradients_while_they_accumulate_is_warned_of(caplog):
+def test_clearing_gradients_while_they_accumulate_is_refused():
     class Clearing(Classification):
         def step(self, model, batch):
             model.zero_grad()
             return super().step(model, batch)
 
     fit(Clearing)
-    assert not caplog.text
-    fit(Clearing, accumulate=2)
-    assert caplog.text.count("trainer.accumulate loses") == 1
+    with pytest.raises(ConfigError, match=r"trainer\.accumulate would lose"):
+        fit(Clearing, accumulate=2)
 
 
 def test_a_rule_with_other_arithmetic_does_not_inherit_a_kernel():

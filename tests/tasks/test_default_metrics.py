@@ -7,14 +7,33 @@ import pytest
 import torch
 from sklearn import metrics as sklearn
 from torch import nn
+from torchmetrics import MeanSquaredError, classification
 
 from tests.support.data import ids_of
 from tests.support.ranks import on_ranks
 from trainer import Trainer
 from trainer.errors import DataError
-from trainer.tasks import Classification, Multilabel, Regression, metrics
+from trainer.tasks import Classification, Multilabel, Regression
 
 SEEDS = range(12)
+
+
+def for_two_classes():
+    kinds = {"accuracy": classification.BinaryAccuracy, "auroc": classification.BinaryAUROC}
+    return {name: kind(validate_args=False) for name, kind in kinds.items()}
+
+
+def for_classes(count):
+    kind = classification.MulticlassAccuracy
+    return {"accuracy": kind(count, average="micro", validate_args=False)}
+
+
+def for_label_sets():
+    return {"micro_f1": classification.BinaryF1Score(validate_args=False)}
+
+
+def for_values():
+    return {"rmse": MeanSquaredError(squared=False).set_dtype(torch.float64)}
 
 
 def draw_outputs(random, *shape):
@@ -28,14 +47,17 @@ def two_classes(random, rows):
     y = (random.random(rows) < random.choice([0, 0.1, 0.5, 0.5, 0.5, 1])).astype(np.int64)
     auroc = sklearn.roc_auc_score(y, z) if y.min() < y.max() else math.nan
     expected = {"accuracy": sklearn.accuracy_score(y, z > 0), "auroc": auroc}
-    return Classification(), z, y, metrics.for_two_classes(), expected
+    theirs = for_two_classes()
+    if math.isnan(auroc):  # torchmetrics would give 0.
+        del theirs["auroc"]
+    return Classification(), z, y, theirs, expected
 
 
 def many_classes(random, rows):
     count = int(random.integers(3, 9))
     z, y = draw_outputs(random, rows, count), random.integers(count, size=rows)
     expected = {"accuracy": sklearn.accuracy_score(y, z.argmax(1))}
-    return Classification(), z, y, metrics.for_classes(count), expected
+    return Classification(), z, y, for_classes(count), expected
 
 
 def label_sets(random, rows):
@@ -45,14 +67,14 @@ def label_sets(random, rows):
     if len(np.unique(z)) == z.size:  # Which of two tied labels ranks first is not defined.
         ranked = np.take_along_axis(y, np.argsort(-z), 1)
         expected |= {f"precision_at_{k}": ranked[:, :k].sum() / (k * rows) for k in (1, 3, 5)}
-    return Multilabel(), z, y, metrics.for_label_sets(), expected
+    return Multilabel(), z, y, for_label_sets(), expected
 
 
 def values(random, rows):
     z = draw_outputs(random, rows, int(random.integers(1, 4)))
     y = draw_outputs(random, *z.shape)
     expected = {"rmse": sklearn.root_mean_squared_error(y.ravel(), z.ravel())}
-    return Regression(), z, y, metrics.for_values(), expected
+    return Regression(), z, y, for_values(), expected
 
 
 PROBLEMS = [two_classes, many_classes, label_sets, values]
@@ -108,10 +130,8 @@ def test_a_subclass_may_give_logits_and_mark_padding(name):
         torch.randn(90, generator=random),
         torch.randint(-1, 2, [90], generator=random),
     )
-    ours = Classification().quick_default_metrics(logits) | Multilabel().quick_default_metrics(
-        logits
-    )
-    theirs = metrics.for_two_classes() | metrics.for_label_sets()
+    ours = Classification().default_metrics(logits) | Multilabel().default_metrics(logits)
+    theirs = for_two_classes() | for_label_sets()
     assert_same(ours[name], theirs[name], logits, targets)
 
 
@@ -121,37 +141,24 @@ def test_a_class_for_each_position_of_a_row():
         torch.rand(9, 4, 5, generator=random),
         torch.randint(4, [9, 5], generator=random),
     )
-    ours = Classification().quick_default_metrics(scores)["accuracy"]
-    assert_same(ours, metrics.for_classes(4)["accuracy"], scores, targets)
+    ours = Classification().default_metrics(scores)["accuracy"]
+    assert_same(ours, for_classes(4)["accuracy"], scores, targets)
 
 
 def test_unseen_labels_count_as_missed():
     scores, targets = torch.tensor([[0.9, 0.8], [0.1, 0.7]]), torch.tensor([[1, 0], [1, 1]])
-    ours, theirs = (
-        Multilabel().quick_default_metrics(scores)["micro_f1"],
-        metrics.for_label_sets()["micro_f1"],
-    )
-    assert_same(ours, theirs, scores, targets, unseen_labels=torch.tensor([2, 0]))
+    ours = Multilabel().default_metrics(scores)["micro_f1"]
+    ours.update(scores, targets, unseen_labels=torch.tensor([2, 0]))
     assert ours.compute() == 0.5
 
 
 def test_a_lower_error_is_better():
     scores = torch.tensor([1.0, 2.0])
-    ours = Regression().quick_default_metrics(scores)["rmse"]
-    assert_same(ours, metrics.for_values()["rmse"], scores, torch.zeros(2))
+    ours = Regression().default_metrics(scores)["rmse"]
+    assert_same(ours, for_values()["rmse"], scores, torch.zeros(2))
 
 
 def test_targets_are_never_broadcast():
     scores = torch.tensor([1.0, 2.0])
     with pytest.raises(DataError, match=r"shape \[2\] for targets of shape \[1\]"):
-        Regression().quick_default_metrics(scores)["rmse"].update(scores, torch.zeros(1))
-
-
-def test_a_subclass_builds_on_torchmetrics_objects():
-    class Twice(Classification):
-        def default_metrics(self, scores):
-            return {"again": super().default_metrics(scores)["accuracy"].clone()}
-
-    scores = torch.tensor([0.9, 0.2])
-    ((name, metric),) = Twice().quick_default_metrics(scores).items()
-    assert (name, metric(scores, torch.tensor([1, 1]))) == ("again", 0.5)
+        Regression().default_metrics(scores)["rmse"].update(scores, torch.zeros(1))

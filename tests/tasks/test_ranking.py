@@ -108,3 +108,30 @@ def test_batches_of_your_own_are_split_between_queries(two_gpus):
 def test_rows_without_queries_are_refused():
     with pytest.raises(DataError, match="needs each row's query"):
         Ranking().step(nn.Identity(), (torch.ones(2, 1), torch.ones(2)))
+
+
+def test_memory_follows_the_rows_beside_one_very_long_query():
+    groups = torch.cat([torch.zeros(3000), torch.arange(1, 3001)]).long()
+    scores, grades = torch.randn(6000, requires_grad=True), torch.arange(6000) % 3.0
+    for loss in ("listwise", "pairwise"):
+        task = Ranking(loss)
+        with torch.profiler.profile(profile_memory=True) as profiler:
+            task.step(torch.clone, Batch(scores, grades, {"group": groups})).loss_sum.backward()
+            task.default_metrics(scores)["ndcg_at_10"].update(scores.detach(), grades, groups)
+        # Padded, the queries alone would take 36 MB.
+        assert max(event.self_cpu_memory_usage for event in profiler.events()) < 10_000_000
+
+
+@pytest.mark.parametrize(
+    ("grades", "message"), [(np.ones(30000), "two grades"), (np.arange(30000.0), "limit is")]
+)
+def test_queries_that_cannot_be_learned_are_refused_before_the_first_step(grades, message):
+    data = SparseDataset(np.ones((30000, 1)), grades, extras={"group": np.zeros(30000, int)})
+    with pytest.raises(DataError, match=message):
+        Trainer(Linear(1, 1), Ranking("pairwise"), device_ids=[]).fit(SparseLoader(data))
+
+
+def test_ndcg_is_undefined_where_every_row_is_relevant():
+    metric = Ranking().default_metrics(None)["ndcg_at_10"]
+    metric.update(torch.randn(6), torch.ones(6), torch.arange(6) // 3)
+    assert metric.compute().isnan()

@@ -1,15 +1,18 @@
 """A row of weight 3 is three copies of it, and a soft label is two rows that share a weight."""
 
+import functools
+
 import numpy as np
 import pytest
 import scipy.sparse
 import torch
 from sklearn import metrics
 from torch.testing import assert_close
-from torchmetrics import MeanSquaredError
+from torchmetrics import F1Score, MeanSquaredError
 
 from tests.support.data import matrix, sgd, weights
-from trainer import SparseDataset, SparseLoader, Trainer, tasks
+from tests.support.ranks import on_ranks
+from trainer import SparseDataset, SparseLinear, SparseLoader, Trainer, tasks
 from trainer.errors import ConfigError, DataError
 from trainer.models import MLP
 from trainer.readers import DatasetLoader
@@ -25,10 +28,10 @@ PROBLEMS = {
 }
 
 
-def fitted(task, data, outputs=1, device_ids=(), batch_size=1000, **settings):
+def fitted(task, data, outputs=1, device_ids=(), batch_size=1000, lr=0.1, **settings):
     torch.manual_seed(0)
     model = MLP(X.shape[1], outputs, hidden=[5])
-    trainer = Trainer(model, task, sgd(), list(device_ids), max_epochs=3, **settings)
+    trainer = Trainer(model, task, sgd(lr=lr), list(device_ids), max_epochs=3, **settings)
     trainer.fit(SparseLoader(data, batch_size))
     return trainer
 
@@ -81,8 +84,40 @@ def test_a_batch_that_weighs_nothing_changes_nothing():
     y, weight = PROBLEMS["two classes"][1], (np.arange(40) < 20).astype(float)
     data = SparseDataset(X, y, extras={"weight": weight})
     found = fitted(tasks.Classification(), data, batch_size=20)
-    expected = fitted(tasks.Classification(), SparseDataset(X[:20], y[:20]))
+    # Half of the rows count, so the other batch takes both batches' step.
+    expected = fitted(tasks.Classification(), SparseDataset(X[:20], y[:20]), lr=0.2)
     assert_close(weights(found.model), weights(expected.model))
+
+
+HEAVY = SparseDataset(np.ones((101, 1)), [0] * 100 + [1], extras={"weight": [1] * 100 + [100]})
+
+
+def chance_after(loader, resume=None, **options):
+    model = SparseLinear(1, 1, bias=False)
+    torch.nn.init.zeros_(model.weight)
+    options = {"max_epochs": 30, "device_ids": [], **options}
+    Trainer(model, tasks.Classification(), sgd(lr=0.02), **options).fit(loader, resume=resume)
+    return model.weight.sigmoid().item()
+
+
+@pytest.mark.parametrize("kind", [SparseLoader, DatasetLoader])
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2}], ids=str)
+def test_a_heavy_row_does_not_cancel_itself_in_a_small_batch(kind, options):
+    assert chance_after(kind(HEAVY, 10, shuffle=True), **options) == pytest.approx(0.5, abs=0.08)
+
+
+def chances(folder, **options):
+    """The last batch has one row. The second run is stopped and resumed."""
+    whole = chance_after(SparseLoader(HEAVY, 10, shuffle=True), max_epochs=2, **options)
+    chance_after(DatasetLoader(HEAVY, 10, True), folder=folder, max_steps=5, **options)
+    return whole, chance_after(DatasetLoader(HEAVY, 10, True), folder, max_epochs=2, **options)
+
+
+def test_ranks_and_resumes_weigh_rows_alike(tmp_path):
+    expected = chances(tmp_path / "alone")
+    assert expected[1] == chance_after(DatasetLoader(HEAVY, 10, True), max_epochs=2)
+    found = on_ranks(functools.partial(chances, strategy="ddp"), tmp_path / "ranks")
+    assert found == [pytest.approx(expected, abs=1e-6)] * 2
 
 
 def test_a_loss_that_cannot_take_weights_is_refused():
@@ -109,8 +144,15 @@ def test_weights_survive_a_loader_that_takes_a_row_at_a_time():
     assert trainer.evaluate(DatasetLoader(data, 8)) == pytest.approx(expected)
 
 
-def test_a_metric_that_cannot_take_weights_or_soft_labels_is_named(caplog):
+def test_a_metric_that_cannot_take_weights_says_so_in_its_name_and_can_be_monitored():
     data = SparseDataset(X, np.linspace(0, 1, 40), extras={"weight": WEIGHTS})
-    task = tasks.Classification(metrics={"own": MeanSquaredError()})
-    fitted(task, data).evaluate(SparseLoader(data))
-    assert "own counts each row once" in caplog.text and "own gets labels between" in caplog.text
+    task, loader = tasks.Classification(metrics={"own": MeanSquaredError()}), SparseLoader(data)
+    best = Trainer(MLP(30, 1), task, device_ids=[], monitor="own", max_epochs=1).fit(loader, loader)
+    assert "own_unweighted" in best and "own" not in best
+
+
+def test_a_metric_for_class_numbers_is_refused_soft_labels():
+    data = SparseDataset(X, np.linspace(0, 1, 40))
+    task = tasks.Classification(metrics={"f1": F1Score("binary", validate_args=False)})
+    with pytest.raises(ConfigError, match="f1 takes class numbers"):
+        fitted(task, data).evaluate(SparseLoader(data))

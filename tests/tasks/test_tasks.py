@@ -101,10 +101,10 @@ def test_targets_that_do_not_fit_are_refused(task, outputs, targets, message):
         evaluate(task, outputs, targets)
 
 
-def test_a_language_model_that_shifts_its_labels_is_told_of_the_key(caplog):
+def test_a_language_model_that_shifts_its_labels_is_counted_so():
     def model(labels):
         return type("CausalLMOutputWithPast", (dict,), {})(loss=torch.tensor(1.0))
 
     batch = {"labels": torch.ones(2, 3, dtype=torch.long)}
-    assert ModelLoss(shifted=True).step(model, batch).count == 4 and not caplog.text
-    assert ModelLoss().step(model, batch).count == 6 and "task.shifted=true" in caplog.text
+    assert ModelLoss().step(model, batch).count == 4
+    assert ModelLoss(shifted=False).step(model, batch).count == 6

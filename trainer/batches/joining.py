@@ -12,7 +12,6 @@ from trainer import tree
 from trainer.batches.layout import are_alike, is_list
 from trainer.batches.shards import count_rows
 from trainer.errors import DataError
-from trainer.notices import Notices
 from trainer.placement import tensors_in
 
 
@@ -27,7 +26,8 @@ class Joiner:
     device: torch.device
     dim: int = 0
     rows: Sequence[int | None] = ()
-    notices: Notices = field(default_factory=Notices)
+    # What earlier batches have shown: the lengths of lists of fields, and None for items.
+    seen: set[int | None] = field(default_factory=set)
 
     def join(self, parts: Sequence[Any]) -> Any:
         first = parts[0]
@@ -58,6 +58,7 @@ class Joiner:
         rows_are_known = None not in self.rows
         is_as_long = rows_are_known and sum(lengths) == sum(filter(None, self.rows))
         if len(set(lengths)) > 1:
+            self.seen.add(None)
             return is_as_long or not rows_are_known
         if not all(map(are_alike, lists)):
             return False
@@ -69,27 +70,23 @@ class Joiner:
 
     def _are_tensors_by_item(self, lists: Sequence[Any], is_as_long: bool) -> bool:
         """For lists of like tensors that are all of one length, which may be a coincidence."""
-        is_tuple = type(lists[0]) is tuple
-        sizes = [count_rows(each) for each in lists]
-        sizes_agree = None not in sizes
-        have_all_rows = sizes_agree and sizes == list(self.rows)
+        length, sizes = len(lists[0]), [count_rows(each) for each in lists]
         if not is_as_long:
-            are_items, is_sure = False, is_tuple or have_all_rows
-        elif is_tuple:
+            self.seen.add(length)
+            return False
+        if type(lists[0]) is tuple:
             is_flat = all(isinstance(item, Tensor) for item in lists[0])
-            are_items = not is_flat and not sizes_agree
-            is_sure = are_items or sizes_agree
-        else:
-            are_items, is_sure = not have_all_rows, not sizes_agree
-        if not is_sure:
-            reading = "an item for each row" if are_items else "fields"
-            self.notices.warn(
-                f"The task's output has a {type(lists[0]).__name__} of {len(lists[0])} that may "
-                f"hold fields or an item for each row. It is joined as {reading}. To be sure, "
-                "return fields in a dict, and one tensor for all rows.",
-                about="joining",
+            return not is_flat and None in sizes
+        if sizes != list(self.rows):
+            self.seen.add(None)
+            return True
+        if (None in self.seen) == (length in self.seen):
+            raise DataError(
+                f"the task's output has a list of {length} tensors of {length} rows, which may be "
+                "fields or an item for each row. Return fields in a tuple or a dict, and one "
+                "tensor for all rows."
             )
-        return are_items
+        return None in self.seen
 
 
 def _holds_columns(fields: Any) -> bool:

@@ -14,8 +14,6 @@ from trainer.batches.batch import Batch
 from trainer.batches.shards import count_rows, is_tensor_like, rows_of
 from trainer.placement.nested import is_movable
 
-_LONGEST_SHAPE = 4  # So few numbers are as likely to be a size as to be one for each row.
-
 
 class Collation(NamedTuple):
     """What is known of how a batch was made."""
@@ -32,7 +30,6 @@ class Collation(NamedTuple):
 class Layout:
     rows: int | None = None  # None if nothing has rows.
     by_item: list[Any] = field(default_factory=list)  # Lists and arrays with an item for each row.
-    guesses: list[str] = field(default_factory=list)  # Those that only their length speaks for.
     doubts: list[str] = field(default_factory=list)  # Reasons not to split the batch at all.
 
 
@@ -92,7 +89,7 @@ class _Reader:
         if is_movable(node):
             return Layout(doubts=[f"{_name(path)} is a {type(node).__name__}"])
         if _length_of(node) == self.rows:
-            return Layout(self.rows, by_item=[node], guesses=[_name(path)])
+            return Layout(self.rows, by_item=[node], doubts=[_of_length(path)])
         return Layout()
 
     def _read_list(self, node: Any, path: tree.Path, fields: list[Layout | None]) -> Layout | None:
@@ -118,12 +115,13 @@ class _Reader:
     def _read_plain_values(self, values: Any, path: tree.Path) -> Layout:
         """One for each row, unless all rows share them. Default collation never makes those."""
         layout = Layout(self.rows, by_item=[values])
-        if self.collation.kind == "default":
-            return layout
-        layout.guesses.append(_name(path))
-        if len(values) <= _LONGEST_SHAPE and all(isinstance(each, int | float) for each in values):
-            layout.doubts.append(f"{_name(path)} may be a size, or a number for each row")
+        if self.collation.kind != "default":
+            layout.doubts.append(_of_length(path))
         return layout
+
+
+def _of_length(path: tree.Path) -> str:
+    return f"{_name(path)} is as long as the batch has rows, yet all rows may share it"
 
 
 def _length_of(node: Any) -> int | None:
@@ -142,7 +140,6 @@ def _together(fields: list[Layout | None]) -> Layout | None:
             return None
         whole.rows = whole.rows or each.rows
         whole.by_item += each.by_item
-        whole.guesses += each.guesses
         whole.doubts += each.doubts
     return whole
 

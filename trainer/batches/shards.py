@@ -51,6 +51,14 @@ class Shard(NamedTuple):
         return isinstance(item, Tensor) and item.device == self.device
 
 
+class OwnShards(list[Shard]):
+    """This process's shards of a batch, and whether any device or rank has no part of it."""
+
+    def __init__(self, shards: Iterable[Shard], leaves_idle: bool) -> None:
+        super().__init__(shards)
+        self.leaves_idle = leaves_idle
+
+
 def _moves_whole(node: Any) -> bool:
     return isinstance(node, Shards) or is_movable(node)
 

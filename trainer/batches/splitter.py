@@ -9,6 +9,7 @@ import torch
 from trainer.batches.batch import GROUP, Batch
 from trainer.batches.layout import Collation, Layout, read_layout
 from trainer.batches.shards import (
+    OwnShards,
     Shard,
     cut,
     even_sizes,
@@ -30,7 +31,7 @@ class Splitter:
     fewest_rows: int = 1
     notices: Notices = field(default_factory=Notices)
 
-    def split(self, batch: Any, collation: Collation, places: Places) -> list[Shard]:
+    def split(self, batch: Any, collation: Collation, places: Places) -> OwnShards:
         """This process's shards. A device that gets no rows has none."""
         if self.split_batch is not None:
             return self._split_by_task(batch, read_layout(batch, collation).rows, places)
@@ -46,33 +47,24 @@ class Splitter:
             sizes = even_sizes(layout.rows or 0, len(places), self.fewest_rows)
             if isinstance(batch, Batch) and GROUP in batch.extras:
                 sizes = sizes_with_whole_groups(batch.extras[GROUP], len(places), self.fewest_rows)
-        return [
+        shards = [
             Shard(cut(batch, sizes, part, by_item=layout.by_item), device, sizes[part])
             for part, device in enumerate(places)
             if device is not None and sizes[part]
         ]
+        return OwnShards(shards, leaves_idle=0 in sizes)
 
     def _is_safe_to_split(self, layout: Layout, collation: Collation, parts: int) -> bool:
         """A batch that is in doubt runs whole, which is slower but cannot be wrong."""
         doubts = layout.doubts or ([] if layout.rows else ["nothing in it has rows"])
-        if not doubts and not layout.guesses:
-            return True
-        if layout.rows == 1 or _is_small(layout, collation, parts):
-            return False
-        if doubts:
+        if doubts and layout.rows != 1 and not _is_small(layout, collation, parts):
             self.notices.warn(
                 f"A batch runs whole on the first device, because {doubts[0]}. {_REPAIR}",
                 about="doubt",
             )
-            return False
-        for name in layout.guesses:
-            self.notices.warn(
-                f"{name} is as long as the batch has rows, so it is split with them. "
-                f"If all rows share it, that is wrong. {_REPAIR}"
-            )
-        return True
+        return not doubts
 
-    def _split_by_task(self, batch: Any, rows: int | None, places: Places) -> list[Shard]:
+    def _split_by_task(self, batch: Any, rows: int | None, places: Places) -> OwnShards:
         assert self.split_batch is not None
         parts = self.split_batch(batch, len(places))
         is_list = isinstance(parts, list | tuple)
@@ -85,11 +77,12 @@ class Splitter:
         busy = [each for each in zip(parts, places, strict=False) if each[0] is not None]
         # Only the task knows each part's rows, but joining its outputs needs just their sum.
         sizes = even_sizes(rows, len(busy)) if rows else [None] * len(busy)
-        return [
+        shards = [
             Shard(part, device, size)
             for (part, device), size in zip(busy, sizes, strict=True)
             if device is not None
         ]
+        return OwnShards(shards, leaves_idle=len(busy) < len(places))
 
 
 def _is_small(layout: Layout, collation: Collation, parts: int) -> bool:
@@ -100,5 +93,6 @@ def _is_small(layout: Layout, collation: Collation, parts: int) -> bool:
     return layout.rows < collation.batch_size and layout.rows <= max(shard, 2)
 
 
-def _whole(batch: Any, rows: int | None, places: Places) -> list[Shard]:
-    return [] if places[0] is None else [Shard(batch, places[0], rows)]
+def _whole(batch: Any, rows: int | None, places: Places) -> OwnShards:
+    shards = [] if places[0] is None else [Shard(batch, places[0], rows)]
+    return OwnShards(shards, leaves_idle=len(places) > 1)

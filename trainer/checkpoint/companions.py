@@ -3,6 +3,7 @@
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 from trainer.checkpoint import sealed
 from trainer.checkpoint.checksum import DamagedError
@@ -11,6 +12,7 @@ from trainer.checkpoint.storage import RESERVED, frozen_file
 from trainer.errors import CheckpointError
 
 _NAMES = {FOLDER: NAME, "frozen": re.compile(r"[0-9a-f]{32}\.pt")}  # Ours, in each folder.
+_headers: dict[tuple[int, ...], dict[str, Any]] = {}  # What each file that was read names.
 
 
 def copy_companions(file: Path, checkpoints: Path) -> None:
@@ -52,9 +54,26 @@ def _all_in(checkpoints: Path) -> list[Path]:
 
 def _named_by(file: Path) -> list[Path]:
     try:
-        header = sealed.read(file, mapped=True)[RESERVED]
+        status = file.stat()
+    except OSError as error:
+        raise CheckpointError(f"cannot read {file}: {error.strerror}") from None
+    # A checkpoint is replaced and never changed, so a save need not read the others again.
+    key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+    if key not in _headers:
+        try:
+            header = sealed.read(file, mapped=True)[RESERVED]
+        except DamagedError:
+            return []
+        _headers[key] = {
+            name: header[name] for name in ("shares", "ranks", "frozen") if name in header
+        }
+    return _named_in(_headers[key], file.parent)
+
+
+def _named_in(header: dict[str, Any], checkpoints: Path) -> list[Path]:
+    try:
         if "shares" in header:
-            return [ShareSet(file.parent, header["shares"], header["ranks"]).folder]
-        return [frozen_file(file.parent, header["frozen"])] if "frozen" in header else []
+            return [ShareSet(checkpoints, header["shares"], header["ranks"]).folder]
+        return [frozen_file(checkpoints, header["frozen"])] if "frozen" in header else []
     except DamagedError:
         return []

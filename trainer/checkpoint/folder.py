@@ -15,7 +15,7 @@ from trainer.checkpoint import checksum, companions, frozen, sealed, share_sets
 from trainer.checkpoint.shares import ShareSet
 from trainer.checkpoint.storage import pack, read_on_host
 from trainer.errors import CheckpointError
-from trainer.output import writing
+from trainer.output import PARTIAL, partial_name, writing
 from trainer.placement import map_tensors
 
 log = logging.getLogger("trainer")
@@ -66,6 +66,7 @@ class Checkpoints:
         self.last = self.folder / "last.pt"
         self.previous = self.folder / "previous.pt"
         self.best = self.folder / "best.pt"
+        self.start = self.folder / "start.pt"  # Only until the first evaluation.
         self.has_whole_last = True  # As far as is known.
         self._has_saved = False
 
@@ -97,9 +98,18 @@ class Checkpoints:
             )
 
     def clear_partial_files(self) -> None:
-        for folder in (self.folder, self.folder / "frozen"):
-            for leftover in folder.glob(f".*{sealed.PARTIAL}"):
-                leftover.unlink()
+        leftovers = [*self.folder.glob(f".*{PARTIAL}"), *self.folder.glob(f"frozen/.*{PARTIAL}")]
+        leftovers += [each for name in _RECORDS for each in self.run.glob(f".{name}.*{PARTIAL}")]
+        for leftover in leftovers:
+            leftover.unlink()
+        for leftover in self.run.glob(f".abandoned.*{PARTIAL}"):
+            shutil.rmtree(leftover)
+
+    def keep_earlier_results(self) -> None:
+        """Copy the results of a run whose checkpoints are gone, before a new run replaces them."""
+        if any((self.run / name).is_file() for name in ("metrics.json", "history.csv")):
+            folder = self.set_aside([], "results")
+            log.info(f"{self.run} held the results of another run. They are now in {folder}.")
 
     def kept_file(self, step: int) -> Path:
         return self.folder / f"best-at-step-{step}.pt"
@@ -112,6 +122,11 @@ class Checkpoints:
     def save(self, packed: Content, is_best: bool = False, keep: Collection[int] = ()) -> None:
         """Write what `pack` has made. `keep` has the steps of the best few, if those are kept."""
         self._require_in_place()
+        # The first evaluation settles whether the starting weights are the best.
+        progress = packed.get("progress", {})
+        settles_start = bool(progress.get("history")) and self.start.exists()
+        if settles_start and progress["best_step"] == 0:
+            sealed.copy(self.start, self.best)
         files = [self.best] if is_best else []
         if keep and packed["step"] in keep:
             files.append(self.kept_file(packed["step"]))
@@ -128,6 +143,8 @@ class Checkpoints:
             self._require_in_place()  # It may have gone in mid-write.
             raise
         self._has_saved = True
+        if settles_start:
+            self.start.unlink()
         for step in self.kept().keys() - keep if keep else ():
             self.kept_file(step).unlink()
         companions.remove_unused(self.folder)
@@ -171,22 +188,33 @@ class Checkpoints:
     def save_best(self, packed: Content) -> None:
         sealed.write(packed, self.best)
 
+    def save_start(self, packed: Content) -> None:
+        sealed.write(packed, self.start)
+
+    def remove_start(self) -> None:
+        if self.start.exists():
+            self.start.unlink()
+            companions.remove_unused(self.folder)
+
     def set_aside(self, files: Sequence[Path], name: str) -> Path:
         """Move these into a run folder of their own, under `abandoned`, and return that."""
         names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
         folders = (self.run / "abandoned" / each for each in names)
-        other = Checkpoints(next(folder for folder in folders if not folder.exists()))
-        with writing(other.run):
+        target = next(folder for folder in folders if not folder.exists())
+        # It is built under another name, so that it appears whole or not at all.
+        other = Checkpoints(partial_name(self.run / "abandoned"))
+        with writing(target):
             other.folder.mkdir(parents=True)
-            for record in filter(Path.exists, (self.run / each for each in _RECORDS)):
-                shutil.copy2(record, other.run)
-            for file in filter(Path.exists, {self.best, *files}):
+            for record in filter(Path.is_file, (self.run / each for each in _RECORDS)):
+                shutil.copy2(record, other.run, follow_symlinks=False)
+            for file in filter(Path.exists, {self.best, self.start, *files}):
                 companions.copy_companions(file, other.folder)
-            if self.best.exists() and self.best not in files:
-                shutil.copy2(self.best, other.best)
+                shutil.copy2(file, other.folder)
+            target.parent.mkdir(exist_ok=True)
+            other.run.rename(target)
             for file in files:
-                file.replace(other.folder / file.name)
-        return other.run
+                file.unlink()
+        return target
 
     def newest(self, read: Callable[[Path], Content] = read_content) -> Content:
         if not self.can_resume():

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import secrets
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -13,8 +12,8 @@ import torch
 
 from trainer.checkpoint import checksum
 from trainer.errors import CheckpointError
+from trainer.output import partial_name
 
-PARTIAL = ".partial"
 Hook = Callable[[], None] | None
 
 
@@ -36,7 +35,7 @@ def copy(source: Path, path: Path, before_replace: Hook = None) -> None:
 def _replacing(path: Path, before_replace: Hook) -> Iterator[Path]:
     """Gives a name to write to. That file is then flushed to disk, and replaces `path`."""
     # Beside the target, because a rename is atomic only within one file system.
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}{PARTIAL}")
+    partial = partial_name(path)
     try:
         yield partial
         with partial.open("r+b") as file:

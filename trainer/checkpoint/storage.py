@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer import migrate
 from trainer.checkpoint import sealed
 from trainer.checkpoint.checksum import DamagedError
 from trainer.checkpoint.shares import MARK, SavedTensor, ShareSet
@@ -129,6 +130,7 @@ def pack(content: Mapping[str, Any], independent: bool = False) -> dict[str, Any
     done: dict[Tensor, Tensor] = {}
 
     header: dict[str, Any] = {"version": 1, "devices": records, "checksum": "sha256"}
+    header["revision"] = migrate.REVISION
 
     def to_host(tensor: Tensor | SavedTensor, where: str) -> Any:
         if isinstance(tensor, SavedTensor):
@@ -188,9 +190,10 @@ def read_on_host(path: Path, mapped: bool = False) -> tuple[dict[str, Any], list
         for rank in range(shares.ranks):
             shares.open(rank)
         _read_marks(content, shares)
-    if "frozen" in header:
-        return content, _add_frozen(content, header, path, mapped)
-    return content, header["devices"]
+    has_frozen = "frozen" in header
+    records = _add_frozen(content, header, path, mapped) if has_frozen else header["devices"]
+    migrate.checkpoint(content, header, path)
+    return content, records
 
 
 def frozen_file(checkpoints: Path, name: Any) -> Path:

@@ -2,18 +2,25 @@
 
 from pathlib import Path
 
+from hydra.core.config_store import ConfigStore
+
 from trainer.cli.arguments import Arguments
 from trainer.cli.loading import loading_torch
 from trainer.errors import ConfigError
 from trainer.experiment import spelling
+from trainer.experiment.schema import default_keys
+
+SCHEMA = "schema"  # The first of the defaults in conf/config.yaml.
 
 
 def choose_base(arguments: Arguments) -> tuple[str, list[str]]:
     """The name of the primary config, and overrides to put before the user's."""
+    ConfigStore.instance().store(SCHEMA, default_keys())
     resume, checkpoint = arguments.value("resume"), arguments.value("checkpoint")
     is_resumed = resume not in (None, "auto")
     if not is_resumed and not _is_inference(arguments):
-        return "config", []
+        # Hydra's own copy of a config would hold its secrets.
+        return "config", ["hydra.output_subdir=null"] * arguments.has_own_base
 
     for key in arguments.config_keys():
         spelling.check_key(key)

@@ -9,11 +9,11 @@ from hydra.types import RunMode
 from omegaconf import OmegaConf
 
 from trainer import tree
+from trainer.cli.bases import SCHEMA
 from trainer.cli.saved_run import SAVED_RUN
-from trainer.experiment.inheritance import GROUPS, Given, flatten
+from trainer.experiment.defaults import default_choices
+from trainer.experiment.inheritance import Given, flatten
 from trainer.experiment.schema import CONF
-
-_DEFAULT_CHOICES = ("synthetic", "classification", "linear", "adagrad", None)
 
 
 def typed_overrides(hydra: Any) -> list[str]:
@@ -23,7 +23,7 @@ def typed_overrides(hydra: Any) -> list[str]:
 
 def what_was_given(hydra: Any, looks_in_files: bool) -> Given:
     choices, typed = hydra.runtime.choices, typed_overrides(hydra)
-    groups = {group for group in GROUPS if choices.get(group) not in _DEFAULT_CHOICES}
+    groups = {k for k, usual in default_choices().items() if choices.get(k) not in (usual, None)}
     keys = set(_keys_in_files(hydra.job.config_name, typed)) if looks_in_files else set()
     for override in OverridesParser.create().parse_overrides(typed):
         key, value = override.key_or_group, override.value()
@@ -38,7 +38,7 @@ def what_was_given(hydra: Any, looks_in_files: bool) -> Given:
 def _keys_in_files(primary: str, overrides: list[str]) -> Iterator[tree.Path]:
     loader: Any = GlobalHydra.instance().config_loader()
     for default in loader.compute_defaults_list(primary, overrides, RunMode.RUN).defaults:
-        if default.config_path.startswith("hydra/") or default.config_path == SAVED_RUN:
+        if default.config_path.startswith("hydra/") or default.config_path in (SAVED_RUN, SCHEMA):
             continue
         file = loader.repository.load_config(default.config_path)
         if file.path != f"file://{CONF}" or default.config_path.startswith("experiment/"):

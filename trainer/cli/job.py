@@ -9,6 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from hydra.types import RunMode
 from omegaconf import DictConfig, OmegaConf
 
+from trainer import migrate
 from trainer.cli.loading import loading_torch
 from trainer.experiment import spelling
 
@@ -27,8 +28,7 @@ def job(composed: DictConfig) -> float | None:
 
         return run_in_sweep(composed, folder)
     try:
-        unresolved: Any = OmegaConf.to_container(composed)
-        spelling.check_config(unresolved)
+        spelling.check_config(as_of_today(composed))
         with loading_torch():
             from trainer.cli.running import run_alone
 
@@ -37,6 +37,17 @@ def job(composed: DictConfig) -> float | None:
         raise Failure from error
     finally:
         _remove_if_unused(folder)
+
+
+def as_of_today(composed: DictConfig) -> dict[str, Any]:
+    """The config, not yet resolved. A run's `config.yaml` may be an earlier release's."""
+    plain: Any = OmegaConf.to_container(composed)
+    hydra = HydraConfig.get()
+    primary = next(each for each in hydra.runtime.config_sources if each.provider == "main")
+    record = Path(primary.path, "run.json")
+    if hydra.job.config_name in ("config", "config.yaml") and record.is_file():
+        migrate.config_of_run(plain, record)
+    return plain
 
 
 def _remove_if_unused(folder: Path) -> None:

@@ -14,11 +14,14 @@ from trainer.checkpoint.folder import Checkpoints
 from trainer.cli import local_gpus
 from trainer.cli.arguments import allowing, quoted
 from trainer.cli.given import typed_overrides, what_was_given
+from trainer.cli.job import as_of_today
 from trainer.cli.sweep_table import JobFile
 from trainer.errors import ConfigError, Interrupted, TrainerError
+from trainer.experiment.defaults import completed
 from trainer.experiment.outcome import Outcome
+from trainer.experiment.redaction import without_secrets
 from trainer.experiment.run import run
-from trainer.experiment.stored import escaped, own_code
+from trainer.experiment.stored import escaped, needing_trust
 from trainer.output import printable
 from trainer.parallel.membership import global_rank
 
@@ -44,7 +47,8 @@ def run_in_sweep(composed: DictConfig, folder: Path) -> float | None:
         # Optuna would give up the whole sweep at an exception, so a failure is the worst score.
         is_mistake = isinstance(error, TrainerError)
         print(
-            printable(f"Error: {error}") if is_mistake else traceback.format_exc(), file=sys.stderr
+            printable(f"Error: {error}") if is_mistake else printable(traceback.format_exc()),
+            file=sys.stderr,
         )
         return worst
 
@@ -62,7 +66,8 @@ def _run_on_record(composed: DictConfig, file: JobFile, goal: str | None = None)
         file.record(None, "stopped by a signal")
         raise
     except Exception as error:
-        file.record(None, (str(error).strip().splitlines() or [type(error).__name__])[-1])
+        lines = printable(str(error)).strip().splitlines() or [type(error).__name__]
+        file.record(None, lines[-1])
         raise
     is_too_early = not outcome.is_finished and outcome.score is None
     file.record(outcome, "no score by trainer.max_time" if is_too_early else None)
@@ -75,8 +80,9 @@ def _run(composed: DictConfig, folder: Path) -> Outcome:
         OmegaConf.missing_keys(OmegaConf.create(escaped(OmegaConf.to_container(composed))))
     ):
         raise ConfigError(f"{missing[0]} is not set; add {missing[0]}=VALUE")
-    plain: Any = OmegaConf.to_container(composed, resolve=True)
     hydra = HydraConfig.get()
+    whole = OmegaConf.create(completed(as_of_today(composed)))
+    plain: Any = OmegaConf.to_container(whole, resolve=True)
     may_inherit = plain.get("resume") is not None or plain.get("checkpoint") is not None
     given = what_was_given(hydra, looks_in_files=may_inherit)
     try:
@@ -91,6 +97,6 @@ def _run(composed: DictConfig, folder: Path) -> Outcome:
 
 def _say_how_to_continue(news: str, plain: dict[str, Any], folder: Path) -> None:
     if global_rank() == 0 and Checkpoints(folder).can_resume():
-        named = allowing([*own_code(plain).values(), *plain.get("allow", ())])
+        named = allowing([*needing_trust(without_secrets(plain)).values(), *plain.get("allow", ())])
         command = shlex.join(["python", "-m", "trainer", f"resume={quoted(str(folder))}", *named])
         print(f"{news}. Continue with:\n  {command}", file=sys.stderr)

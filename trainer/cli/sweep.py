@@ -1,14 +1,46 @@
-"""Hydra's callback for the end of a sweep. Every command loads it, so it imports little."""
+"""Hydra's callback for a sweep. Every command loads it, so it imports little."""
 
+import sys
 from pathlib import Path
 from typing import Any
 
 from hydra.experimental.callback import Callback
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
+
+from trainer import tree
+from trainer.experiment.redaction import secret_keys
+from trainer.output import without_passwords
 
 
 class Summary(Callback):
+    def on_multirun_start(self, config: DictConfig, **kwargs: Any) -> None:
+        _refuse_secrets(config)
+        if "submitit" in config.hydra.launcher._target_:
+            from trainer.cli.lost_jobs import record_lost_jobs
+
+            goal = getattr(config.hydra.sweeper.get("direction"), "name", None)
+            record_lost_jobs(Path(config.hydra.sweep.dir), goal)
+
     def on_multirun_end(self, config: DictConfig, **kwargs: Any) -> None:
         from trainer.cli.sweep_table import summarise
 
         summarise(Path(config.hydra.sweep.dir))
+
+
+def _refuse_secrets(config: DictConfig) -> None:
+    """Hydra saves a sweep's config and arguments as they are written, in `multirun.yaml`."""
+    plain: Any = OmegaConf.to_container(config)
+    typed = [text.lstrip("+").partition("=") for text in plain.pop("hydra")["overrides"]["task"]]
+    found = [tree.dotted(*path) for path, _ in secret_keys(plain)]
+
+    def note(value: Any, path: tree.Path) -> None:
+        if isinstance(value, str) and "${" not in value and without_passwords(value) != value:
+            found.append(tree.dotted(*path))
+
+    tree.map_leaves(note, plain)
+    tree.map_leaves(note, {key: value for key, _, value in typed})
+    if found:  # Hydra turns a callback's exceptions into warnings, but lets an exit through.
+        sys.exit(
+            f"Error: {found[0]} holds a secret, which a sweep would save. Put it in an environment "
+            f"variable, and write '{found[0]}=${{oc.env:NAME}}'."
+        )

@@ -9,6 +9,7 @@ from trainer import tree
 from trainer.errors import ConfigError
 from trainer.experiment import components
 from trainer.experiment.data import named_sets
+from trainer.experiment.defaults import with_options
 from trainer.experiment.inheritance import ABSENT, assign, flatten
 from trainer.experiment.schema import Config, parse
 from trainer.loop.progress import Progress
@@ -25,7 +26,7 @@ _FREE = (
     *("trainer.checkpoint_every", "trainer.compile", "trainer.backend", "logger", "callbacks"),
     *("trainer.collective_timeout", "trainer.shutdown_timeout", "trainer.max_time"),
     *("trainer.sanity_batches", "trainer.keep_best", "trainer.save_frozen_once"),
-    "trainer.deterministic",
+    *("trainer.deterministic", "trainer.check_shards"),
 )
 _FREE_GROUPS = ("logger.", "callbacks.", "task.metrics", "data.test.")
 _LIMITS = {  # By the reason for stopping that each gives.
@@ -39,13 +40,12 @@ def all_changes(config: Config, resumed: Mapping[str, Any]) -> list[Change]:
     """Since the run began. One that no step has followed is measured from the one before it."""
     if "config" not in resumed:
         return []
-    step, earlier = resumed["step"], resumed.get("changes", [])
+    step, earlier = resumed["step"], resumed["changes"]
     stored = {key: value for key, value in resumed["config"].items() if hasattr(config, key)}
-    old, new = _settings(parse(stored)), _settings(config)
+    old, new = _settings(parse(with_options(stored))), _settings(config)
     old |= {change["key"]: change["old"] for change in earlier if change["step"] == step}
-    if new.get("task.class_weights") == "balanced":  # Release 0.1.0 does not say if its were.
-        saved_weights = old.get("task.class_weights")
-        new["task.class_weights"] = resumed.get("balanced_weights", saved_weights) or "balanced"
+    if new.get("task.class_weights") == "balanced":
+        new["task.class_weights"] = resumed["balanced_weights"] or "balanced"
     latest = [
         {"step": step, "key": key, "old": old.get(key), "new": new.get(key)}
         for key in old | new
@@ -74,9 +74,14 @@ def undo_untrue_changes(
             f"{folder} holds a run with {_describe(untrue)}. A sweep does not go on with other "
             "settings; give it another hydra.sweep.dir"
         )
+    if any(change["key"] == "checkpoint" and change["new"] for change in untrue):
+        raise ConfigError(
+            f"checkpoint={config.checkpoint} would start a new run, but resume= goes on with the "
+            f"one in {folder}. Leave one of them out, or choose another hydra.run.dir."
+        )
     reason = progress.limit_reached(config.trainer)
     if not untrue or reason is None:
-        return _without_another_start(config, untrue)
+        return None
     log.warning(
         f"The run ended at step {progress.step:,} with {_describe(untrue)}, and has no step left "
         "to take, so it keeps those settings and their result. To train on, raise "
@@ -86,17 +91,6 @@ def undo_untrue_changes(
     if not progress.limit_reached(parse(restored).trainer):  # It was stopped short of its limits.
         restored["trainer"]["max_steps"] = progress.step
     return restored
-
-
-def _without_another_start(config: Config, changes: list[Change]) -> dict[str, Any] | None:
-    starts = [change for change in changes if change["key"] == "checkpoint"]
-    if not starts:
-        return None
-    log.warning(
-        f"checkpoint={config.checkpoint} is ignored, since the run is resumed. To start from it, "
-        "choose another hydra.run.dir."
-    )
-    return _undone(config, starts)
 
 
 def _undone(config: Config, changes: list[Change]) -> dict[str, Any]:
@@ -120,7 +114,7 @@ def _schedules_by_length(config: Config) -> bool:
 
 
 def _settings(config: Config) -> dict[str, Any]:
-    return {tree.dotted(*path): value for path, value in flatten(config.to_plain()) if value != {}}
+    return {tree.dotted(*path): value for path, value in flatten(config.to_record()) if value != {}}
 
 
 def _are_same(key: str, old: Any, new: Any) -> bool:

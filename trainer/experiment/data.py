@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from trainer.batches import WEIGHT
 from trainer.errors import ConfigError
 from trainer.experiment import components
 from trainer.experiment.models import wanted_sizes
@@ -14,6 +13,7 @@ from trainer.experiment.schema import DATA_KEYS, Component, Config, Data
 from trainer.readers import Reader, TableReader, TorchData
 from trainer.readers.holdout import Holdout
 from trainer.sparse import SparseDataset, SparseLoader
+from trainer.tasks.constant import class_totals
 
 PARTS = ("train", "val", "test")
 
@@ -53,29 +53,28 @@ def make_reader(config: Config) -> Any:
         options["collate_fn"] = {"_target_": path, "_partial_": True}
     labels = getattr(components.locate(config.task, "task"), "labels", "classes")
     named = components.parameters_of(components.locate(options, "data"))
-    rules = {"rules": config.data.rules} if "rules" in named else {}
     if "by_field" in named and "fields" in wanted_sizes(config.model):
         options.setdefault("by_field", True)
-    return components.build(options, "data", labels=labels, **rules)
+    return components.build(options, "data", labels=labels)
 
 
 class Datasets:
     def __init__(self, config: Config) -> None:
         self.data, self.seed, self.reader = config.data, config.seed, make_reader(config)
+        self._fits_its_own = config.checkpoint is None or config.data.refit
 
-    def training(self, encoding: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    def training(
+        self, encoding: Mapping[str, Any] | None = None, grow: bool = False
+    ) -> dict[str, Any]:
         """`train`, and `val` or each `val.NAME`. It fits the reader, unless given a state."""
         data, source = self.data, self._source("train")
         split = Holdout(data.val_fraction if data.val is None else 0, data.val_split, self.seed)
-        if encoding is None and data.grow:
-            raise ConfigError(
-                "data.grow=true needs a checkpoint that was trained on a file of the same format"
-            )
         if encoding is None:
             train, val = self.reader.fit(source, split)
+        elif self._fits_its_own:  # It is resumed.
+            train, val = self.reader.read_again(encoding, source, split)
         else:
-            growing = {"grow": True} if data.grow else {}  # A reader's subclass may not take it.
-            train, val = self.reader.fit_like(encoding, source, split, **growing)
+            train, val = self.reader.fit_like(encoding, source, split, grow)
         if data.val is None:
             return {"train": train} | ({} if val is None else {"val": val})
         parts = [f"val.{name}" for name in named_sets(data.val)] or ["val"]
@@ -94,12 +93,11 @@ class Datasets:
 
     def loader(self, dataset: Any, is_training: bool = False) -> Iterable[Any]:
         data, shuffle = self.data, is_training and self.data.shuffle
-        # Passed only when it is set, since a reader of the user's own may not take it.
-        dropping = {"drop_last": True} if is_training and data.drop_last else {}
+        drop_last = is_training and data.drop_last
         if isinstance(dataset, SparseDataset):
             order = data.batch_size, None, shuffle, self.seed
-            return SparseLoader(dataset, *order, data.layout, data.resident, **dropping)
-        return self.reader.loader(dataset, data.batch_size, shuffle, self.seed, **dropping)
+            return SparseLoader(dataset, *order, data.layout, data.resident, drop_last)
+        return self.reader.loader(dataset, data.batch_size, shuffle, self.seed, drop_last)
 
     def read_with_kept(self, part: str, labelled: bool) -> tuple[Any, dict[str, Iterator[str]]]:
         """And the cells of `data.keep`, by column."""
@@ -136,7 +134,7 @@ def fitted_task(task: Component, train: Any, labels: str) -> Component:
         return task | {"class_weights": _balanced_weights(train, labels)}
     named = components.parameters_of(components.locate(task, "task"))
     if {"target_mean", "target_scale"} <= named.keys() and isinstance(train, SparseDataset):
-        targets, weights = train.targets.astype(np.float64), weights_in(train)
+        targets, weights = train.targets.astype(np.float64), train.weights
         mean = np.average(targets, weights=weights)
         scale = np.sqrt(np.average(np.square(targets - mean), weights=weights))
         return {"target_mean": float(mean), "target_scale": float(scale) or 1.0} | task
@@ -147,25 +145,8 @@ def _balanced_weights(dataset: Any, labels: str) -> list[float]:
     """Class weights under which every class, or each label's yes and no, count the same."""
     if not isinstance(dataset, SparseDataset) or dataset.classes is None:
         raise ConfigError("task.class_weights=balanced needs a data file; give a list of weights")
-    counts, rows = class_totals(dataset.targets, weights_in(dataset), len(dataset.classes))
+    counts, rows = class_totals(dataset.targets, dataset.weights, len(dataset.classes))
     counts = np.where(counts > 0, counts, 1)
     if labels == "sets":
         return (np.where(rows > counts, rows - counts, 1) / counts).tolist()
     return (rows / len(counts) / counts).tolist()
-
-
-def weights_in(dataset: Any) -> np.ndarray | None:
-    if not isinstance(dataset, SparseDataset) or WEIGHT not in dataset.stored_extras:
-        return None
-    return dataset.stored_extras[WEIGHT][dataset.stored_rows()].astype(np.float64)
-
-
-def class_totals(targets: Any, weights: np.ndarray | None, classes: int) -> tuple[np.ndarray, Any]:
-    """The weight of each class's rows, and of all rows. Real targets are shares of class 1."""
-    rows = targets.shape[0] if weights is None else weights.sum()
-    if targets.ndim == 2:
-        return targets.sum(axis=0) if weights is None else targets.T @ weights, rows
-    if targets.dtype.kind == "f":
-        yes = rows * np.average(targets.astype(np.float64), weights=weights)
-        return np.array([rows - yes, yes]), rows
-    return np.bincount(targets, weights, minlength=classes), rows

@@ -1,7 +1,6 @@
-"""`data.grow`: a checkpoint's weights in a model that has more features."""
+"""`data.grow`: a checkpoint's tensors in a model that has more features."""
 
 import copy
-import logging
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -15,8 +14,6 @@ from trainer.loop.state.parts import Weights
 from trainer.placement.devices import CPU
 from trainer.shares import Share
 
-log = logging.getLogger("trainer")
-
 _PIECE_ELEMENTS = 1 << 22
 
 
@@ -24,67 +21,63 @@ class Growth(NamedTuple):
     moved: np.ndarray  # Where each of the checkpoint's features now is.
     width: int
 
+    def obstacle(self, saved: Mapping[str, Any], weights: Weights) -> str | None:
+        """Why the model cannot take the saved state at the new width, if it cannot."""
+        pairs = {k: (saved[k], own) for k, own in weights.state_dict().items() if k in saved}
+        grown = [name for name, pair in pairs.items() if self._grown_dimension(*pair) is not None]
+        others = {name: pair for name, pair in pairs.items() if name not in grown}
+        if not grown or any(_shape(old) != _shape(own) for old, own in others.values()):
+            return (
+                "its weights do not grow likewise. It must be the checkpoint's model, with one "
+                "table for all features, sized by in_features or fields"
+            )
+        for name, (old, own) in others.items():
+            if _are_indices(old, own) and not (self._have_moved(old, own) or _are_equal(old, own)):
+                return (
+                    f"its buffer {name} is not the checkpoint's. If it is computed from the "
+                    "fields, register it with persistent=False"
+                )
+        return None
+
     def widen(self, saved: Mapping[str, Any], weights: Weights) -> Mapping[str, Any]:
         """The saved state in the model's shapes. A new feature keeps its starting values."""
         widened: Any = copy.copy(saved)  # It keeps the `_metadata`.
-        is_any_wider = False
         for name, own in weights.state_dict().items():
-            if name not in saved:
-                continue
-            if (dim := self._grown_dimension(saved[name], own)) is None:
-                widened[name] = self._of_one_size(name, saved[name], own)
-                continue
-            if isinstance(own, Share) and dim == 0:
-                self._fill(saved[name], own.values, own.split.rows)
+            old: Any = saved.get(name)
+            if self.fill(old, own) or (_are_indices(old, own) and self._have_moved(old, own)):
                 widened[name] = own
-            else:
-                widened[name] = self._whole(name, saved[name], own, dim)
-            is_any_wider = True
-        if self.width > len(self.moved) and not is_any_wider:
-            raise CheckpointError(
-                f"data.grow makes {len(self.moved):,} features {self.width:,}, but none of the "
-                "model's weights has grown likewise. It must be the checkpoint's model, with one "
-                "table for all features, sized by in_features or fields; if the config sets "
-                "those, give the new sizes."
-            )
         return widened
 
-    def _of_one_size(self, name: str, old: Any, own: Any) -> Any:
-        """Whole numbers that a constructor computes, such as fields' offsets, may be outdated."""
-        are_alike = isinstance(old, Tensor) and isinstance(own, Tensor) and old.shape == own.shape
-        if not are_alike or own.dtype not in (torch.int32, torch.int64) or not own.dim():
-            return old
-        before, now = old.numpy(force=True), own.numpy(force=True)
-        places = np.append(self.moved, self.width)
-        are_features = ((before >= 0) & (before < len(places))).all()
-        if are_features and np.array_equal(places[before], now):
-            return own
-        if not np.array_equal(before, now):
-            log.warning(
-                f"data.grow leaves the buffer {name} as the checkpoint has it. If it is computed "
-                "from the fields, the model is now wrong: register it with persistent=False."
+    def fill(self, old: Any, own: Tensor | Share) -> bool:
+        """Put the old values in their new places in `own`. False if that has not grown."""
+        if (dim := self._grown_dimension(old, own)) is None:
+            return False
+        if isinstance(own, Share) and dim:
+            raise CheckpointError(
+                "shard=all cannot widen a dense weight; use shard=tables, or set data.grow=false"
             )
-        return old
+        if isinstance(own, Share):
+            self._fill_rows(old, own.values, own.split.rows)
+        elif dim == 0:
+            self._fill_rows(old, own, range(self.width))
+        else:
+            old = old.read() if isinstance(old, SavedTensor) else old
+            own.detach().index_copy_(dim, torch.from_numpy(self.moved).to(own.device), old.to(own))
+        return True
+
+    def _have_moved(self, old: Tensor, own: Tensor) -> bool:
+        """Whether they are the numbers of the same features, as fields' offsets are."""
+        before, places = old.numpy(force=True), np.append(self.moved, self.width)
+        are_features = ((before >= 0) & (before < len(places))).all()
+        return bool(are_features) and np.array_equal(places[before], own.numpy(force=True))
 
     def _grown_dimension(self, old: Any, new: Any) -> int | None:
-        shapes = [getattr(each, "shape", ()) for each in (old, new)]
-        pairs = list(zip(*shapes, strict=False))
+        pairs = list(zip(_shape(old), _shape(new), strict=False))
         changed = [dim for dim, (before, now) in enumerate(pairs) if before != now]
         fits = len(changed) == 1 and pairs[changed[0]] == (len(self.moved), self.width)
-        return changed[0] if fits and len(shapes[0]) == len(shapes[1]) else None
+        return changed[0] if fits and len(_shape(old)) == len(_shape(new)) else None
 
-    def _whole(self, name: str, old: Any, own: Any, dim: int) -> Tensor:
-        if isinstance(own, Share):
-            raise CheckpointError(
-                f"data.grow cannot widen {name} under shard=all; use shard=tables"
-            )
-        if dim == 0:
-            self._fill(old, own, range(self.width))
-            return own
-        old = old.read() if isinstance(old, SavedTensor) else old
-        return own.index_copy(dim, torch.from_numpy(self.moved).to(own.device), old.to(own))
-
-    def _fill(self, old: Any, target: Tensor, rows: range) -> None:
+    def _fill_rows(self, old: Any, target: Tensor, rows: range) -> None:
         """`target` holds those `rows` of the new table. The old one is read a piece at a time."""
         step = max(_PIECE_ELEMENTS // max(old.shape[1:].numel(), 1), 1)
         for start in range(0, len(self.moved), step):
@@ -95,3 +88,18 @@ class Growth(NamedTuple):
             is_here = torch.from_numpy((gaps == 0) & (places >= 0) & (places < len(rows)))
             here = torch.from_numpy(places)[is_here].to(target.device)
             target.detach()[here] = piece[is_here].to(target.device)
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    return () if torch.nn.parameter.is_lazy(value) else tuple(getattr(value, "shape", ()))
+
+
+def _are_indices(old: Any, own: Any) -> bool:
+    """Whether they are whole numbers, which a constructor may have computed from the sizes."""
+    if not (isinstance(old, Tensor) and isinstance(own, Tensor)) or own.is_meta:
+        return False
+    return own.dtype in (torch.int32, torch.int64) and own.dim() > 0 and old.shape == own.shape
+
+
+def _are_equal(old: Tensor, own: Tensor) -> bool:
+    return torch.equal(old.cpu(), own.cpu())

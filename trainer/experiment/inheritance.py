@@ -7,20 +7,14 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainer import tree
-from trainer.experiment.schema import DATA_KEYS
-from trainer.experiment.stored import shipped_targets
+from trainer.experiment.defaults import shipped_targets
+from trainer.experiment.schema import DATA_KEYS, GROUPS
 
 log = logging.getLogger("trainer")
 Plain = dict[str, Any]
 
-GROUPS = ("data", "task", "model", "optimizer", "scheduler", "logger")
 ABSENT = object()
 _SHOWN = 8
-# Further training does not inherit these. Losing any but the usual values is worth a warning.
-_WAYS_TO_VALIDATE = (
-    ("data", "val_split", ("stratified", "random")),
-    ("trainer", "monitor", ("loss",)),
-)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,33 +77,60 @@ def needed_for_inference(saved: Plain, mode: str) -> Plain:
 
 
 def for_warm_start(composed: Plain, saved: Plain, given: Given) -> Plain:
-    """Only what gives the weights their meaning: the reader, the model and the task."""
-    base = composed | {"model": saved["model"]}
-    left_out = (
-        ("metrics", "target_mean", "target_scale") if composed["data"]["refit"] else ("metrics",)
-    )
-    task = {key: value for key, value in saved["task"].items() if key not in left_out}
-    if task["_target_"] in (*shipped_targets(), composed["task"]["_target_"]):
-        base["task"] = task
-    if not saved["data"]["_target_"].endswith(".TorchData"):
-        data = {key: value for key, value in composed["data"].items() if key in DATA_KEYS}
-        if saved["data"]["_target_"] != composed["data"]["_target_"]:
-            data |= dict.fromkeys(("train", "val", "test"))
-        reader = {key: value for key, value in saved["data"].items() if key not in DATA_KEYS}
-        input_form = {"layout": saved["data"]["layout"], "rules": saved["data"].get("rules", 1)}
-        base["data"] = data | reader | input_form
-    for group, key, usual in _WAYS_TO_VALIDATE:
-        earlier = saved[group].get(key, usual[0])
-        if earlier not in (*usual, composed[group].get(key)) and not given.has(group, key):
-            log.warning(f"The checkpoint's run had {group}.{key}={earlier}; to keep that, set it.")
+    """The model goes on as it was read, trained and judged. The data and the limits are new."""
+    kept = ("model", "optimizer", "param_groups", "optimizers")
+    base = composed | {key: saved[key] for key in kept if key in saved}
+    base["data"] = _data_to_go_on(composed["data"], saved["data"])
+    if saved["task"]["_target_"] in (*shipped_targets(), composed["task"]["_target_"]):
+        base["task"] = _task_to_go_on(composed, saved, given)
+        if not given.has("trainer", "monitor") and not _chosen_anew("task", composed, saved, given):
+            base["trainer"] = composed["trainer"] | _monitor_to_go_on(composed, saved)
+    if _chosen_anew("optimizer", composed, saved, given):  # Their options were the old class's.
+        base["param_groups"] = composed["param_groups"]
     return _merge(composed, base, given)
+
+
+def _data_to_go_on(composed: Plain, saved: Plain) -> Plain:
+    split = {key: saved[key] for key in ("val_split", "val_fraction")}
+    if saved["_target_"].endswith(".TorchData"):
+        return composed | split
+    data = {key: value for key, value in composed.items() if key in DATA_KEYS}
+    if saved["_target_"] != composed["_target_"]:
+        data |= dict.fromkeys(("train", "val", "test"))
+    reader = {key: value for key, value in saved.items() if key not in DATA_KEYS}
+    return data | reader | split | {"layout": saved["layout"]}
+
+
+def _task_to_go_on(composed: Plain, saved: Plain, given: Given) -> Plain:
+    """Of its metrics, which may need trust, only the one that chooses the best weights."""
+    task = dict(saved["task"])
+    if composed["data"]["refit"]:
+        task = {k: v for k, v in task.items() if k not in ("target_mean", "target_scale")}
+    metrics = task.pop("metrics", None) or {}
+    monitored = saved["trainer"]["monitor"].removeprefix("val_").rpartition("/")[2]
+    needed = {name: each for name, each in metrics.items() if monitored.startswith(name)}
+    return task | {"metrics": needed} if needed and not given.has("trainer", "monitor") else task
+
+
+def _monitor_to_go_on(composed: Plain, saved: Plain) -> Plain:
+    name, _, metric = saved["trainer"]["monitor"].removeprefix("val_").rpartition("/")
+    val = composed["data"]["val"]
+    sets = list(val) if isinstance(val, dict) and "_target_" not in val else []
+    if sets and name not in sets:  # Only the loss is known for all sets together.
+        return {}
+    monitor = f"{name}/{metric}" if sets else metric
+    return {"monitor": monitor, "direction": saved["trainer"]["direction"]}
+
+
+def _chosen_anew(group: str, composed: Plain, base: Plain, given: Given) -> bool:
+    is_chosen = group in given.groups or given.has(group, "_target_")
+    return is_chosen and _target(composed.get(group)) != _target(base.get(group))
 
 
 def _merge(composed: Plain, base: Plain, given: Given) -> Plain:
     merged = copy.deepcopy(base)
     for group in GROUPS:
-        is_chosen = group in given.groups or given.has(group, "_target_")
-        if is_chosen and _target(composed.get(group)) != _target(merged.get(group)):
+        if _chosen_anew(group, composed, base, given):
             merged[group] = copy.deepcopy(composed.get(group))
     for path in sorted(given.keys, key=len):
         assign(merged, path, _look_up(composed, path))

@@ -9,8 +9,8 @@ from torch import nn
 
 from trainer.errors import ConfigError
 from trainer.experiment import components
+from trainer.experiment.defaults import shipped_targets
 from trainer.experiment.schema import Component
-from trainer.experiment.stored import shipped_targets
 
 Sizes = dict[str, Any]  # Of `in_features`, `out_features` and `fields`.
 
@@ -19,7 +19,7 @@ def wanted_sizes(node: Component) -> list[str]:
     """Those that the constructor names and the config leaves open."""
     named = components.parameters_of(components.locate(node, "model"))
     names = [name for name in ("in_features", "out_features") if name in named]
-    # One that has a default may be older than this meaning of the word.
+    # One that has a default may mean something else by the word.
     if "fields" in named and named["fields"].default is inspect.Parameter.empty:
         names.append("fields")
     return [name for name in names if node.get(name) is None]

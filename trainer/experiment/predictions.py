@@ -62,7 +62,7 @@ def with_kept(rows: Iterator[list[Any]], kept: Mapping[str, Iterator[str]]) -> I
 
 def _explain(header: list[str], task: Task) -> None:
     if isinstance(task, ModelLoss) and not task.classifier:
-        log.warning(
+        log.info(
             "The numbers in predictions.csv are the model's own outputs. For a classifier they are "
             "logits, one for each class; task.classifier=true gives labels and probabilities."
         )

@@ -6,16 +6,15 @@ import json
 import math
 import platform
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import filelock
 import torch
 from omegaconf import OmegaConf
 
-from trainer import tree
-from trainer.errors import ConfigError
+from trainer import migrate, tree
+from trainer.experiment.redaction import hidden_in
 from trainer.experiment.schema import Config
 from trainer.experiment.stored import escaped
 from trainer.output import replacing, writing
@@ -42,7 +41,12 @@ def write_provenance(folder: Path, config: Config, facts: Mapping[str, Any]) -> 
             versions[name] = importlib.metadata.version(name)
     with replacing(folder / "config.yaml") as partial:
         OmegaConf.save(escaped(config.to_record()), partial)
-    known = {"arguments": sys.argv[1:], "simulated": config.simulate, "versions": versions}
+    known = {
+        "revision": migrate.REVISION,
+        "arguments": [hidden_in(text, config.to_plain()) for text in sys.argv[1:]],
+        "simulated": config.simulate,
+        "versions": versions,
+    }
     write_json(folder / "run.json", {**known, **facts})
 
 
@@ -51,19 +55,3 @@ def remove_results(folder: Path) -> None:
     with writing(folder):
         for name in ("metrics.json", "placement.json", "job.json"):
             (folder / name).unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    """The system drops the lock when the process dies, so a killed run never blocks its resume."""
-    with writing(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        (folder / ".lock").touch()  # filelock would take a refusal for another run's lock.
-        try:
-            held = filelock.FileLock(folder / ".lock").acquire(timeout=2)
-        except filelock.Timeout:
-            raise ConfigError(
-                f"another run is writing to {folder}; wait for it, or choose another hydra.run.dir"
-            ) from None
-    with held:
-        yield

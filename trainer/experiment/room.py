@@ -1,5 +1,6 @@
 """Refusing a model that cannot fit, before it is built, with a change that would make it fit."""
 
+import functools
 from typing import Any
 
 import torch
@@ -7,9 +8,10 @@ import torch
 from trainer.batches.shards import even_shares
 from trainer.errors import ConfigError
 from trainer.experiment import components
+from trainer.experiment.defaults import shipped_targets
 from trainer.experiment.models import Sizes
 from trainer.experiment.schema import Component
-from trainer.experiment.stored import shipped_targets
+from trainer.optim import Adagrad, auto
 from trainer.optim.base import LazyOptimizer
 from trainer.placement.devices import CPU
 from trainer.placement.free_memory import free_bytes
@@ -81,6 +83,8 @@ def _weigh(node: Component, sizes: Sizes) -> int:
 def _copies(optimizer: Component) -> int:
     """How many tensors of a weight's size there will be, with the optimizer's."""
     make = components.factory(optimizer, "optimizer")
+    if make.func is auto:  # The model that is weighed is a bundled one, or a table.
+        make = functools.partial(Adagrad)
     if not (isinstance(make.func, type) and issubclass(make.func, LazyOptimizer)):
         return _DENSE_COPIES
     trial = make([torch.zeros(1, device=CPU, requires_grad=True)])

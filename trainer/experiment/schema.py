@@ -1,8 +1,4 @@
-"""Every config key, with its type. Hydra accepts any key after a `+`; this does not.
-
-The defaults here are for a stored config that lacks a key, and never change. New runs get those
-of `conf/`.
-"""
+"""Every config key, with its type and default. Hydra accepts any key after a `+`; this does not."""
 
 import dataclasses
 import types
@@ -13,12 +9,14 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from trainer.errors import ConfigError, require_whole_number, suggest
+from trainer.experiment.redaction import without_secrets
 from trainer.loop import Settings
 
 _PACKAGE = Path(__file__).resolve().parents[1]
 # Inside the package when installed from a wheel, and beside it in a checkout.
 CONF = _PACKAGE / "conf" if (_PACKAGE / "conf").is_dir() else _PACKAGE.parent / "conf"
 
+GROUPS = ("data", "task", "model", "optimizer", "scheduler", "logger")
 Component = dict[str, Any]  # `_target_`, and its arguments.
 Source = str | list[Any] | dict[str, Any] | None
 T = TypeVar("T")
@@ -35,10 +33,9 @@ class Data:
     layout: Literal["csr", "coo", "dense"] = "csr"
     resident: bool | None = None
     val_fraction: float = 0.1
-    val_split: Literal["stratified", "random", "tail"] = "random"
-    refit: bool = True
-    grow: bool = False
-    rules: int = 1
+    val_split: Literal["stratified", "random", "tail"] = "stratified"
+    refit: bool = False
+    grow: bool | None = None
     reader: Component = field(default_factory=dict)  # All other keys under `data`.
 
     def __post_init__(self) -> None:
@@ -101,7 +98,8 @@ class Config:
             self.device_ids = []
         if self.mode != "train" and self.checkpoint is None:
             raise ConfigError(f"mode={self.mode} needs checkpoint=RUN_DIR, or checkpoint=FILE")
-        if self.data.grow and self.mode == "train" and (self.data.refit or not self.checkpoint):
+        is_new = self.mode == "train" and self.resume is None
+        if self.data.grow and is_new and (self.data.refit or not self.checkpoint):
             raise ConfigError(
                 "data.grow=true adds to the encoding of an earlier run; it needs "
                 "checkpoint=RUN_DIR, and data.refit=false"
@@ -121,14 +119,29 @@ class Config:
         return strategy_named(self.strategy).is_distributed
 
     def to_record(self) -> dict[str, Any]:
-        """As the run keeps it. Without the path that it was resumed from, it can be run again."""
-        return self.to_plain() | {"resume": "auto" if self.resume == "auto" else None}
+        """The config as a run keeps it: with no secret, and no path that it was resumed from."""
+        resume = "auto" if self.resume == "auto" else None
+        return without_secrets(self.to_plain()) | {"resume": resume}
 
     def to_plain(self) -> dict[str, Any]:
         """The form that `parse` reads."""
         plain = dataclasses.asdict(self)
         plain["data"] = plain["data"].pop("reader") | plain["data"]
         return plain
+
+
+def default_keys() -> dict[str, Any]:
+    """Every key with its default, apart from the groups in which a class is chosen."""
+    keys = {name: value for name, value in _defaults(Config).items() if name not in GROUPS}
+    data = {name: _defaults(Data)[name] for name in DATA_KEYS}
+    return keys | {"data": data, "trainer": _defaults(Settings)}
+
+
+def _defaults(kind: type) -> dict[str, Any]:
+    return {
+        each.name: each.default_factory() if callable(each.default_factory) else each.default
+        for each in dataclasses.fields(kind)
+    }
 
 
 def parse(plain: Mapping[str, Any]) -> Config:

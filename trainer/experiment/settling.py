@@ -11,7 +11,7 @@ from trainer.experiment.data import check_data
 from trainer.experiment.inheritance import Given
 from trainer.experiment.origin import Origin
 from trainer.experiment.schema import Config, parse
-from trainer.experiment.stored import own_code, require_named, stored_config
+from trainer.experiment.stored import needing_trust, require_named, stored_config
 
 
 def settle(
@@ -22,18 +22,18 @@ def settle(
         return _checked(plain)
 
     config = parse(plain)
-    named = [*config.allow, *own_code(plain).values()]
+    named = [*config.allow, *needing_trust(plain).values()]
     saved = stored_config(origin.summary, folder, named)
     if origin.is_resumed:
         plain = inheritance.for_resume(plain, saved, given)
     elif config.mode != "train":
         plain = inheritance.for_inference(plain, saved, given)
-    elif "refit" in plain["data"]:  # A config from before that key takes only the weights.
-        if origin.summary.get("balanced_weights"):  # They are to suit the new rows.
+    else:
+        if origin.summary["balanced_weights"]:  # They are to suit the new rows.
             saved["task"]["class_weights"] = "balanced"
         plain = inheritance.for_warm_start(plain, saved, given)
     config = _checked(plain)
-    warm_start.keep_fitted_options(config, origin)
+    warm_start.keep_fitted_options(config, origin, saved["data"])
 
     if origin.is_resumed and "progress" in origin.summary:
         restored = undo_untrue_changes(config, origin.summary, folder, given.in_sweep)

@@ -23,12 +23,13 @@ PARAMETERS = {
     "trainer.optim.Adam": "params lr betas eps weight_decay",
     "trainer.optim.SGD": "params lr momentum weight_decay",
     "trainer.optim.WarmupCosine": "optimizer total_steps warmup_steps final_factor",
+    "trainer.optim.auto": "params suited lr dense_lr weight_decay initial_accumulator_value eps",
     "trainer.readers.LibsvmReader": "labels index_base features weighting hash_features classes",
-    "trainer.readers.MatrixReader": "labels weighting hash_features classes rules",
+    "trainer.readers.MatrixReader": "labels weighting hash_features classes",
     "trainer.readers.Synthetic": "labels rows features nonzeros classes",
     "trainer.readers.TableReader": (
         "labels label text categorical numeric ignore columns encoding separator quote decimal "
-        "label_separator ngrams char_ngrams min_count weighting hash_features roles classes rules "
+        "label_separator ngrams char_ngrams min_count weighting hash_features roles classes "
         "weight group keep buckets list_separator by_field"
     ),
     "trainer.readers.TorchData": "labels num_workers collate_fn",

@@ -1,30 +1,21 @@
-"""A config that comes out of a checkpoint is data: it runs no code and evaluates nothing."""
+"""A config that comes out of a checkpoint is data: it runs no code and chooses no address."""
 
 import dataclasses
-import functools
 import re
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from omegaconf import OmegaConf
 from torch.optim import lr_scheduler
 
 from trainer import tree
 from trainer.errors import CheckpointError, UnnamedCodeError
-from trainer.experiment.schema import CONF, Config
+from trainer.experiment.defaults import shipped_targets, with_options
+from trainer.experiment.schema import Config
 
 # Stands before a path that nobody has vouched for. Setting the key anew removes it.
 _UNNAMED = "<from a checkpoint> "
-
-
-@functools.cache
-def shipped_targets() -> frozenset[str]:
-    configs = [OmegaConf.to_container(OmegaConf.load(path)) for path in CONF.glob("*/*.yaml")]
-    return frozenset(
-        each["_target_"] for each in configs if isinstance(each, dict) and "_target_" in each
-    )
 
 
 def _map_text(function: Callable[[str, str], Any], config: Any, prefix: str = "") -> Any:
@@ -45,7 +36,18 @@ def _names_code(key: str) -> bool:
     return key.rpartition(".")[2] == "_target_" or key == "data.collate_fn"
 
 
-def _needs_no_trust(key: str, target: str) -> bool:
+def _is_address(key: str, text: str) -> bool:
+    """Whether it could tell a tracker or a callback where to send the run's data."""
+    group, *rest = key.split(".")
+    is_a_place = "://" in text or key.endswith(("uri", "url", "host")) or "_args_" in rest
+    return group in ("logger", "callbacks") and is_a_place
+
+
+def _needs_trust(key: str, text: str) -> bool:
+    return not _is_shipped(key, text) if _names_code(key) else _is_address(key, text)
+
+
+def _is_shipped(key: str, target: str) -> bool:
     """This project's components, and torch's own optimizers and schedulers in their places."""
     module, _, name = target.rpartition(".")
     key = re.sub(r"^optimizers\.[^.]+\.", "", key)
@@ -60,7 +62,7 @@ def _needs_no_trust(key: str, target: str) -> bool:
 def stored_config(
     content: Mapping[str, Any], path: Path, allow: Collection[str] = ()
 ) -> dict[str, Any]:
-    """The checkpoint's config, with each path to code marked unless it is shipped or allowed."""
+    """The checkpoint's config, with all that needs the user's trust marked unless it is allowed."""
     if not isinstance(config := content.get("config"), Mapping):
         raise CheckpointError(
             f"{path} holds no config, as it was not written by python -m trainer. Build the model "
@@ -68,12 +70,11 @@ def stored_config(
         )
 
     def mark(key: str, text: str) -> str:
-        is_trusted = not _names_code(key) or _needs_no_trust(key, text) or text in allow
-        return text if is_trusted else _UNNAMED + text
+        return _UNNAMED + text if _needs_trust(key, text) and text not in allow else text
 
     keys = [each.name for each in dataclasses.fields(Config)]  # So, not `hydra` or `defaults`.
     keys.remove("allow")  # A checkpoint cannot vouch for itself.
-    return _map_text(mark, {key: config[key] for key in keys if key in config})
+    return with_options(_map_text(mark, {key: config[key] for key in keys if key in config}))
 
 
 def escaped(config: Any) -> Any:
@@ -81,12 +82,12 @@ def escaped(config: Any) -> Any:
     return _map_text(lambda _, text: re.sub(r"(\\*)\$\{", r"\1\1\\${", text), config)
 
 
-def own_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
-    """The paths to code that this project does not ship, by key."""
+def needing_trust(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """The addresses, and the paths to code that this project does not ship, by key."""
     found: dict[str, str] = {}
 
     def note(key: str, text: str) -> None:
-        if _names_code(key) and not _needs_no_trust(key, text):
+        if _needs_trust(key, text):
             found[key] = text
 
     _map_text(note, config, prefix)
@@ -94,11 +95,18 @@ def own_code(config: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
 
 
 def require_named(config: Mapping[str, Any], prefix: str = "") -> None:
-    marked = [text for text in own_code(config, prefix).values() if text.startswith(_UNNAMED)]
-    if paths := list(dict.fromkeys(text.removeprefix(_UNNAMED) for text in marked)):
-        error = UnnamedCodeError(
-            "the checkpoint names code that this project does not ship, which is run only if you "
-            f"name it too. If you trust it, pass allow={paths}."
-        )
-        error.paths = paths
-        raise error
+    found = needing_trust(config, prefix)
+    marked = {k: v.removeprefix(_UNNAMED) for k, v in found.items() if v.startswith(_UNNAMED)}
+    if not marked:
+        return
+    paths, reasons = list(dict.fromkeys(marked.values())), []
+    if any(map(_names_code, marked)):
+        reasons.append("names code that this project does not ship, which is run only")
+    if addresses := [key for key in marked if not _names_code(key)]:
+        reasons.append(f"has an address in {' and '.join(addresses)}, to which data is sent only")
+    error = UnnamedCodeError(
+        f"the checkpoint {' if you name it too, and '.join(reasons)} if you name it too. If you "
+        f"trust it, pass allow={paths}."
+    )
+    error.paths = paths
+    raise error

@@ -1,7 +1,8 @@
 """A checkpoint as a model that is ready to use."""
 
+import copy
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,21 +10,25 @@ import numpy as np
 import scipy.sparse
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from trainer.checkpoint.folder import best_file
 from trainer.checkpoint.storage import read_on_host
 from trainer.errors import DataError
 from trainer.experiment import components
 from trainer.experiment.data import make_reader
+from trainer.experiment.defaults import shipped_targets
 from trainer.experiment.models import build_model
 from trainer.experiment.predictions import labels_for
 from trainer.experiment.schema import Config, parse
-from trainer.experiment.stored import shipped_targets, stored_config
+from trainer.experiment.stored import stored_config
+from trainer.loop.loaders import in_order_of_rows
 from trainer.loop.state import Snapshot
 from trainer.loop.state.parts import weights_of
-from trainer.placement import DeviceLike, DeviceMixin, concrete, device_guard, place
-from trainer.readers import TableReader
+from trainer.placement import DeviceLike, DeviceMixin, concrete, device_guard, place, to_device
+from trainer.readers import TableReader, TorchData
 from trainer.sparse import SparseDataset, SparseLoader
+from trainer.sparse.order import OrderedLoader
 from trainer.tasks import Task
 
 
@@ -34,7 +39,7 @@ class TrainedModel(DeviceMixin):
         super().__init__()
         self.model, self.task, self.reader = model, task, reader
         self.classes: list[Any] | None = reader.classes
-        self._data = config.data
+        self._config, self._data = config, config.data
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         if len(inputs) == 1 and scipy.sparse.issparse(inputs[0]):
@@ -45,6 +50,7 @@ class TrainedModel(DeviceMixin):
         """The task's scores, on the CPU, for rows like the training data's.
 
         They may be a file, a matrix, or for a table a frame or a list of dicts with its columns.
+        After `data=torch` they may be a tensor, an array, a `Dataset` or a loader.
         """
         parts = list(self._scores(rows))
         return torch.cat(parts) if parts else torch.empty(0)
@@ -71,12 +77,32 @@ class TrainedModel(DeviceMixin):
             for x in self._batches(rows):
                 yield self.task.predict(self.model, x).cpu()
 
-    def _batches(self, rows: Any) -> SparseLoader:
+    def _batches(self, rows: Any) -> Iterable[Any]:
+        if isinstance(self.reader, TorchData) and not scipy.sparse.issparse(rows):
+            return (to_device(batch, self.device) for batch in self._torch_batches(rows))
         if isinstance(rows, SparseDataset):  # It may have been weighted or hashed already.
             raise DataError("give the file's path, a frame or a SciPy matrix, not a SparseDataset")
         is_file = isinstance(rows, str | os.PathLike)
         dataset = self.reader.read(rows, labelled=False) if is_file else self.reader.encode(rows)
         return SparseLoader(dataset, self._data.batch_size, self.device, layout=self._data.layout)
+
+    def _torch_batches(self, rows: Any) -> Iterable[Any]:
+        size = self._data.batch_size
+        if isinstance(rows, np.ndarray):
+            rows = torch.tensor(rows)
+            rows = rows.float() if rows.is_floating_point() else rows
+        if isinstance(rows, Tensor):
+            return rows.split(size) if rows.layout == torch.strided else [rows]
+        if isinstance(rows, Dataset):  # Only now does its collate_fn need the user's trust.
+            rows = make_reader(self._config).loader(rows, size, shuffle=False, seed=0)
+        if isinstance(rows, OrderedLoader):
+            return in_order_of_rows(rows).in_order()
+        if not isinstance(rows, DataLoader):
+            raise DataError(
+                f"the model was trained with data=torch, and got a {type(rows).__name__}; give a "
+                "tensor of rows, a Dataset or a loader"
+            )
+        return in_order_of_rows(rows)
 
 
 def restore(config: Config, content: dict[str, Any], reader: Any) -> tuple[nn.Module, Task]:
@@ -98,10 +124,11 @@ def load_model(
     file = best_file(Path(path))
     content = read_on_host(file)[0]
     config = parse(stored_config(content, file, [allow] if isinstance(allow, str) else allow))
-    # Predicting needs neither of these, so they need no trust.
+    # Predicting needs no metric, and a tensor no collate_fn, so they need no trust.
     config.task.pop("metrics", None)
-    config.data.reader.pop("collate_fn", None)
-    reader = make_reader(config)
+    bare = copy.deepcopy(config)
+    bare.data.reader.pop("collate_fn", None)
+    reader = make_reader(bare)
     trained = TrainedModel(*restore(config, content, reader), reader, config)
     trained = place(trained, concrete(device)).eval()
     if isinstance(reader, TableReader):

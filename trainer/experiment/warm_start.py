@@ -1,17 +1,16 @@
-"""`checkpoint=` in training: the new data is read as the checkpoint's own was."""
+"""The encoding that a run takes from the checkpoint that it resumes, uses or trains further."""
 
 import logging
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trainer import tree
+from trainer.errors import ConfigError
 from trainer.experiment import components
 from trainer.experiment.origin import Origin
 from trainer.experiment.schema import Config
-from trainer.experiment.stored import stored_config
 from trainer.readers import Reader
 
 log = logging.getLogger("trainer")
@@ -19,9 +18,7 @@ log = logging.getLogger("trainer")
 
 def encoding_to_keep(config: Config, origin: Origin | None) -> Mapping[str, Any] | None:
     """The reader's state to go by, or None if it is to be fitted."""
-    if origin is None or config.checkpoint is None:
-        return None
-    if config.data.refit and config.mode == "train":
+    if origin is None or (config.data.refit and config.mode == "train" and not origin.is_resumed):
         return None
     kind, state = components.locate(config.data.reader, "data"), origin.summary.get("reader")
     if not (state and isinstance(kind, type) and issubclass(kind, Reader)):
@@ -29,28 +26,29 @@ def encoding_to_keep(config: Config, origin: Origin | None) -> Mapping[str, Any]
     return state if state.get("format") == kind.format else None
 
 
-def keep_fitted_options(config: Config, origin: Origin) -> None:
+def keep_fitted_options(config: Config, origin: Origin, saved: Mapping[str, Any]) -> None:
     """A state that is kept overrides these, so the config must not claim otherwise."""
     if (state := encoding_to_keep(config, origin)) is None:
         return
-    own, saved = config.data.reader, origin.summary["config"]["data"]
-    advice = " To fit them again, set data.refit=true." if config.mode == "train" else ""
+    own = config.data.reader
     keys = list(getattr(components.locate(own, "data"), "fitted_options", ()))
-    if config.data.grow:  # Then it says which new terms are added.
-        keys = [key for key in keys if key != "min_count"]
+    if config.mode == "train" and not origin.is_resumed and config.data.grow is not False:
+        keys = [key for key in keys if key != "min_count"]  # It says which new terms are added.
     if _only_reorders(own.get("classes"), state["classes"]):
         keys.append("classes")
     for key in keys:
-        if key in own and (own[key] or None) != (saved.get(key) or None):
-            log.warning(
-                f"data.{key}={own.pop(key)} is ignored, since the weights were trained "
-                f"without it.{advice}"
+        if key not in own or (own[key] or None) == (saved.get(key) or None):
+            continue
+        trained = np.asarray(state["classes"]).tolist() if key == "classes" else saved.get(key)
+        change = f"data.{key} is {own.pop(key)}, but the weights were trained with {trained}"
+        if config.mode == "train":
+            start = "start a new run with checkpoint= and " if origin.is_resumed else "set "
+            raise ConfigError(
+                f"{change}. Leave it out, or to fit the encoding again, {start}data.refit=true."
             )
-            if key in saved:
-                own[key] = _as_data(saved[key], key)
-    if config.data.rules not in (rules := state.get("rules", 1), saved.get("rules", 1)):
-        log.warning(f"data.rules={config.data.rules} is ignored: the encoding has {rules}.{advice}")
-        config.data.rules = rules
+        log.info(f"{change}, so the rows are read with that.")
+        if key in saved:
+            own[key] = saved[key]
 
 
 def _only_reorders(stated: Any, saved: Any) -> bool:
@@ -60,20 +58,16 @@ def _only_reorders(stated: Any, saved: Any) -> bool:
     return new != old and sorted(new) == sorted(old)
 
 
-def _as_data(value: Any, key: str) -> Any:
-    """It comes from the checkpoint, so it may name no code."""
-    return stored_config({"config": {"data": {key: value}}}, Path())["data"][key]
-
-
-def warn_if_meaning_changed(state: Mapping[str, Any], origin: Origin | None) -> None:
-    """For a run that has fitted its reader anew."""
-    if origin is None or origin.is_resumed or not origin.summary.get("reader"):
-        return
-    if _meaning(state) != _meaning(origin.summary["reader"]):
-        log.warning(
-            "This data's features or classes are not numbered and scaled as the checkpoint's were, "
-            "so its weights do not mean here what they meant there."
-        )
+def keeps_meaning(reader: Any, origin: Origin) -> bool:
+    """Whether a reader that was fitted anew reads rows as the checkpoint's did. If not, say so."""
+    saved = origin.summary.get("reader")
+    if not saved or _meaning(reader.state_dict()) == _meaning(saved):
+        return True
+    log.warning(
+        "This data's features or classes are not numbered and scaled as the checkpoint's were, "
+        "so its weights have to learn a new meaning."
+    )
+    return False
 
 
 def _meaning(state: Mapping[str, Any]) -> Any:

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import nn
 
+from trainer.errors import TrainingError
 from trainer.loop.step import Optimizers
-from trainer.notices import Notices
 from trainer.parallel.strategies import Strategy
 
 _ROUNDING = 1e-4  # Unlike GPUs need not agree to the bit.
@@ -16,24 +16,23 @@ class Audit:
     def __init__(self, strategy: Strategy, optimizers: Optimizers) -> None:
         self.strategy, self.optimizers = strategy, optimizers
         self._parameters = strategy.parameters_by_name()
-        self._notices = Notices()
 
     def check(self) -> None:
-        self._warn_of_newcomers()
+        self._refuse_newcomers()
         if self.strategy.world_size > 1:
-            self._warn_if_ranks_differ()
+            self._require_same_on_ranks()
 
-    def _warn_of_newcomers(self) -> None:
+    def _refuse_newcomers(self) -> None:
         known = {*self._parameters.values(), *self.optimizers.parameters}
-        for name, parameter in self.strategy.parameters_by_name().items():
-            if parameter.requires_grad and parameter not in known:
-                self._notices.warn(
-                    f"{name} was put into the model after fit began, so it does not train. Add it "
-                    "beforehand, frozen if need be, or call fit again.",
-                    about="newcomers",
-                )
+        named = self.strategy.parameters_by_name().items()
+        names = [name for name, each in named if each.requires_grad and each not in known]
+        for of_a_rank in filter(None, self.strategy.all_gather_object(names)):
+            raise TrainingError(
+                f"{of_a_rank[0]} was put into the model after fit began, so it does not train. Add "
+                "it beforehand, frozen if need be, or call fit again."
+            )
 
-    def _warn_if_ranks_differ(self) -> None:
+    def _require_same_on_ranks(self) -> None:
         own = {
             name: _norm(parameter)
             for name, parameter in self._parameters.items()
@@ -42,12 +41,11 @@ class Audit:
         first, *others = self.strategy.all_gather_object(own)
         for rank, norms in enumerate(others, start=1):
             for name, norm in norms.items():
-                if not math.isclose(norm, first[name], rel_tol=_ROUNDING):
-                    self._notices.warn(
-                        f"Ranks 0 and {rank} no longer have the same {name}, so this run is not "
+                if math.isfinite(norm) and not math.isclose(norm, first[name], rel_tol=_ROUNDING):
+                    raise TrainingError(
+                        f"ranks 0 and {rank} no longer have the same {name}, so this run is not "
                         "what one process would train. A callback that changes weights or rates "
-                        "needs every_rank = True, and has to change them alike on all ranks.",
-                        about="ranks",
+                        "needs every_rank = True, and has to change them alike on all ranks."
                     )
 
 

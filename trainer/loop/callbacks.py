@@ -12,12 +12,12 @@ from torch.optim import Optimizer
 from trainer.checkpoint.storage import require_plain
 from trainer.errors import CheckpointError, ConfigError
 from trainer.events import Callback, Event
-from trainer.loop.hooks import warn_of_unused_methods
 from trainer.notices import Notices
 from trainer.optim.base import parameters_of
 from trainer.parallel.strategies import Strategy
 
 _MAY_STOP = ("on_step", "on_evaluation")
+_LOST = "<a state that could not be saved>"
 
 
 class Callbacks:
@@ -30,8 +30,6 @@ class Callbacks:
         self.optimizers: Mapping[str, Optimizer] = {}
         self.asked_to_stop = False
         self._notices = Notices()
-        for callback in self.callbacks if strategy.rank == 0 else ():
-            warn_of_unused_methods(callback)
 
         self._stateful = _stateful(self.callbacks)
         self._agree_on_every_rank()
@@ -115,16 +113,23 @@ class Callbacks:
         )
         return False
 
+    def require_plain_states(self) -> None:
+        """Before the first step, when a refusal loses nothing."""
+        problems = [
+            f"the state_dict of {key} cannot be saved with the run: {problem}"
+            for key, callback in self._stateful.items()
+            if (problem := _why_not_plain(self._call(callback, "state_dict")))
+        ]
+        for of_a_rank in filter(None, self.strategy.all_gather_object(problems)):
+            raise ConfigError(of_a_rank[0])
+
     def state_dict(self) -> dict[str, Any]:
         states = {}
         for key, callback in self._stateful.items():
-            state = self._call(callback, "state_dict")
-            try:
-                require_plain(state)
-            except CheckpointError as error:  # That is no reason to lose the run.
-                self._notices.warn(f"{key} will start afresh after a resume: {error}", about=key)
-            else:
-                states[key] = state
+            states[key] = self._call(callback, "state_dict")
+            if problem := _why_not_plain(states[key]):  # That is no reason to lose the run.
+                states[key] = _LOST
+                self._notices.warn(f"The run cannot be resumed with {key}: {problem}", about=key)
         if self._shared:
             own = {key: states[key] for key in self._shared if key in states}
             for rank, theirs in enumerate(self.strategy.all_gather_object(own)[1:], start=1):
@@ -134,6 +139,11 @@ class Callbacks:
     def load_state_dict(self, states: Mapping[str, Any]) -> None:
         """A rank that the saved run did not have gets rank 0's."""
         for key, callback in self._stateful.items():
+            if isinstance(states.get(key), str) and states[key] == _LOST:
+                raise CheckpointError(
+                    f"the state of {key} could not be saved. Resume without that callback, or "
+                    "start a new run from these weights with checkpoint=."
+                )
             if key in states:
                 state = states.get(_on_rank(key, self.strategy.rank), states[key])
                 self._call(callback, "load_state_dict", state)
@@ -149,6 +159,14 @@ def _stateful(callbacks: Sequence[Callback]) -> dict[str, Callback]:
             seen[name] += 1
             stateful[name if seen[name] == 1 else f"{name} {seen[name]}"] = callback
     return stateful
+
+
+def _why_not_plain(state: Any) -> str | None:
+    try:
+        require_plain(state)
+    except CheckpointError as error:
+        return str(error)
+    return None
 
 
 def _on_rank(key: str, rank: int) -> str:

@@ -1,23 +1,22 @@
 """Mistakes in what a `Trainer` is given, found before anything is moved."""
 
 import dataclasses
-import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
-from trainer.errors import ConfigError, suggest
+from trainer.errors import ConfigError, DataError, suggest
 from trainer.events import Callback
-from trainer.loop.hooks import check_signatures
+from trainer.loop.hooks import check_methods, check_signatures
 from trainer.loop.settings import Settings
 from trainer.parallel.module import RESERVED_NAMES
 from trainer.shares import is_distributed
+from trainer.sparse import SparseDataset
 from trainer.tables.sharded import SHARE
 from trainer.tasks import Task
 
-log = logging.getLogger("trainer")
 _FROM_LIGHTNING = {
     "training_step": "step",
     "validation_step": "step",
@@ -39,6 +38,19 @@ def check_saving(settings: Settings, folder: Path | None, shard: str | None) -> 
         raise ConfigError(f"trainer.keep_best={settings.keep_best} keeps files; pass folder=")
     if settings.save_frozen_once and shard:
         raise ConfigError("trainer.save_frozen_once cannot be used with shard=; leave one out")
+
+
+def check_encodings(trained: Mapping[str, Any] | None, loaders: Iterable[Any]) -> None:
+    """Refuse a file that was read by its own lights, if that gave it another meaning."""
+    for loader in loaders:
+        dataset = getattr(loader, "dataset", None)
+        if trained is None or not isinstance(dataset, SparseDataset) or dataset.encoding is None:
+            continue
+        if differing := [name for name, own in dataset.encoding.items() if own != trained[name]]:
+            raise DataError(
+                "a file was not read as the training file was, and differs in its "
+                f"{' and '.join(differing)}. Read it with read_libsvm(path, like=train)."
+            )
 
 
 def check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> None:
@@ -65,18 +77,21 @@ def check_parts(model: Any, task: Any, optimizer: Any, callbacks: list[Any]) -> 
         if not isinstance(callback, Callback):
             raise ConfigError(f"callbacks holds {callback!r}; give instances of trainer.Callback")
         check_signatures(callback)
-    _warn_of_slips_in(task)
+        check_methods(callback)
+    _check_task(task)
 
 
-def _warn_of_slips_in(task: Task) -> None:
+def _check_task(task: Task) -> None:
     kind = type(task)
     for name in dir(kind):
         is_foreign = name in _FROM_LIGHTNING or name.startswith("on_")
         if is_foreign and callable(getattr(kind, name)):
             instead = _FROM_LIGHTNING.get(name, "a Callback")
-            log.warning(f"The trainer never calls {kind.__name__}.{name}; it uses {instead}.")
+            raise ConfigError(
+                f"the trainer would never call {kind.__name__}.{name}; it uses {instead}. If that "
+                f"is a helper, name it _{name}."
+            )
     for name in task.metrics.keys() & RESERVED_NAMES:
-        log.warning(
-            f"The metric named {name!r} takes the place of the validation {name}, also in choosing "
-            "the best weights. Give it another name."
+        raise ConfigError(
+            f"a metric is named {name!r}, but the trainer uses that name itself; give it another"
         )

@@ -3,7 +3,6 @@
 import contextlib
 import inspect
 import itertools
-import logging
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -15,14 +14,13 @@ from trainer.errors import ConfigError
 from trainer.loop import loaders
 from trainer.loop.feed import Feed
 from trainer.loop.tally import Tally
-from trainer.notices import Notices
 from trainer.parallel import lazy_modules
 from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness, to_device
 from trainer.placement.devices import CPU
 from trainer.tasks import Classification, StepOutput, Task
 
-log = logging.getLogger("trainer")
+UNWEIGHTED = "_unweighted"  # Ends the name of a metric that counts weighted rows once each.
 _ROWS = "/rows"
 Errors = tuple[type[Exception], ...]
 
@@ -37,7 +35,7 @@ def evaluate(feed: Feed, limit: int | None = None, tolerated: Errors = ()) -> Re
     """Over the feed's batches, or the first `limit`. A metric may end in a `tolerated` error."""
     strategy = feed.strategy
     task, tally = strategy.module.task, Tally(strategy, {})
-    metrics = _Metrics(task, strategy.device, feed.splitter.notices)
+    metrics = _Metrics(task, strategy.device)
     with _evaluating(strategy):
         for shards in itertools.islice(_batches(feed), limit):
             seen = None
@@ -61,8 +59,6 @@ def evaluate(feed: Feed, limit: int | None = None, tolerated: Errors = ()) -> Re
 def predict(loader: Any, strategy: Strategy) -> Iterator[tuple[Any, int | None]]:
     """Each batch's predictions, on the CPU, and its rows if they are known."""
     feed = Feed(loaders.in_order_of_rows(loader), strategy)
-    if loaders.is_shuffled(feed.loader):
-        log.warning("The loader shuffles, so the predictions are not in the order of its dataset.")
     with _evaluating(strategy):
         for shards in _batches(feed, predict=True):
             predictions = strategy.predict(shards)
@@ -111,31 +107,30 @@ def _from_all_ranks(strategy: Strategy, own: Any, device: torch.device) -> list[
 class _Metrics:
     """A task's metrics over one pass. Its default ones depend on the first batch's scores."""
 
-    def __init__(self, task: Task, device: torch.device, notices: Notices) -> None:
-        self.task, self.device, self.notices = task, device, notices
+    def __init__(self, task: Task, device: torch.device) -> None:
+        self.task, self.device = task, device
         self.metrics: dict[str, Any] | None = None
 
     def update(self, predictions: Any, targets: Any, extras: Mapping[str, Any] | None) -> None:
         scores = self.task.scores(predictions)
         if self.metrics is None:
-            self.metrics = {**self.task.quick_default_metrics(scores), **self.task.metrics}
+            metrics = {**self.task.default_metrics(scores), **self.task.metrics}
+            self.metrics = {self._name(*each, targets, extras): each[1] for each in metrics.items()}
             for metric in self.metrics.values():
                 _prepare(metric, self.device)
-            self._warn_of_unweighted(self.metrics, targets, WEIGHT in (extras or {}))
         for metric in self.metrics.values():
             metric.update(scores, _without_last_one(targets, scores), **_wanted(metric, extras))
 
-    def _warn_of_unweighted(self, metrics: Mapping[str, Any], targets: Any, weighs: bool) -> None:
-        for name in (name for name in metrics if not _wanted(metrics[name], {WEIGHT: None})):
-            if weighs:
-                self.notices.warn(
-                    f"The metric {name} counts each row once, as its update takes no `weight`."
-                )
-            if isinstance(self.task, Classification) and _are_soft(targets):
-                self.notices.warn(
-                    f"The metric {name} gets labels between 0 and 1. If it expects class numbers, "
-                    "as torchmetrics' do, its value is wrong."
-                )
+    def _name(self, name: str, metric: Any, targets: Any, extras: Mapping[str, Any] | None) -> str:
+        """A metric's name in the results. One that would misread the targets is refused."""
+        is_for_classes = type(metric).__module__.startswith("torchmetrics.classification")
+        if is_for_classes and isinstance(self.task, Classification) and _are_soft(targets):
+            raise ConfigError(
+                f"the labels lie between 0 and 1, but the metric {name} takes class numbers; "
+                f"leave task.metrics.{name} out"
+            )
+        ignores_weights = WEIGHT in (extras or {}) and WEIGHT not in _wanted(metric, extras)
+        return name + UNWEIGHTED if ignores_weights else name
 
     def compute(self, tolerated: Errors) -> Results:
         if self.task.metrics and self.metrics is None:

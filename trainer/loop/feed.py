@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from trainer.batches import Shard, Splitter
+from trainer.batches import Collation, Shard, Splitter
 from trainer.batches.layout import read_layout
-from trainer.batches.shards import fewest_rows
+from trainer.batches.shards import OwnShards, fewest_rows
 from trainer.errors import CheckpointError, ConfigError, DataError
 from trainer.loop import loaders
+from trainer.loop.shard_checks import require_same_batch, require_same_rows
 from trainer.parallel.data_parallel import needs_two_rows
 from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness
@@ -37,7 +38,7 @@ class Feed:
         """`limit` is the most batches in an epoch or a pass."""
         loaders.check_loader(loader)
         self.limit = limit
-        self.loader: Any = loader
+        self.loader: Any = loaders.without_repeats(loader)
         self.strategy = strategy
         self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self.is_ordered = isinstance(loader, OrderedLoader)
@@ -48,7 +49,8 @@ class Feed:
         self.counts_rows = False  # Of other loaders than ours. It would show in a small step.
         self._batches: Iterator[Any] | None = None
         self._epoch_start: dict[str, Any] | None = None
-        self._spares_single_rows = True  # False only in a run that began without it.
+        self._is_alike_on_ranks = strategy.world_size == 1  # True once that has been checked.
+        self._state_before_peek: dict[str, Any] | None = None
 
         task = strategy.module.task
         task_splits = task.defines_split and len(strategy.places) > 1
@@ -78,7 +80,7 @@ class Feed:
         return self._next(count)
 
     def _next(self, count: int) -> list[Any]:
-        began = time.perf_counter()
+        began, self._state_before_peek = time.perf_counter(), None
         if self._batches is None:
             self._batches = self._begin_epoch()
             if self.limit:
@@ -111,15 +113,17 @@ class Feed:
 
     def peek(self) -> list[Shard]:
         """The first batch of a new run, which `take` will still give."""
+        state = self.state_dict()
         (first,) = self.take(1)
+        self._state_before_peek = state
         assert self._batches is not None
         self.taken, self._batches = 0, itertools.chain([first], self._batches)
         return first
 
     def whole_pass(self) -> Iterator[list[Shard]]:
         """Every batch once, for evaluation. Each shard knows its rows, where they can be told."""
-        if cause := loaders.why_not_each_row_once(self.loader):
-            self.splitter.notices.warn(f"The loader will not give each row once, as {cause}.")
+        self.loader = loaders.each_row_once(self.loader)
+        self._compare_ranks(is_training=False)
         self._place_loader()
         self._epoch_start = None
         batches = self.loader.in_order() if self.is_ordered else self._open()
@@ -143,7 +147,7 @@ class Feed:
         """Done before each pass, since the loader may have served another feed meanwhile."""
         strategy, batch_size = self.strategy, loaders.batch_size_of(self.loader)
         fewest = 2 if needs_two_rows(strategy.module) else 1
-        if batch_size and self._spares_single_rows and strategy.may_idle_devices:
+        if batch_size and strategy.may_idle_devices:
             fewest = max(fewest, fewest_rows(batch_size, len(strategy.places)))
         self.splitter.fewest_rows = fewest
         if self._is_shared_out:
@@ -153,19 +157,31 @@ class Feed:
             self.loader.place(strategy.devices[:1])
 
     def _split(self, batch: Any, index: int, count_rows: bool = False) -> list[Shard]:
-        if batch is None and self._is_shared_out:  # This rank has no rows.
-            return []
-        is_whole = len(self._places) == 1
-        if is_whole and not count_rows:
-            return [Shard(batch, self.strategy.device)]
+        if not self._is_alike_on_ranks:
+            require_same_batch(batch, self.loader, self.strategy)
+            self._is_alike_on_ranks = True
+        if len(self._places) > 1:
+            return self.splitter.split(batch, self.collation(index), self._places)
+        shards = []
+        if batch is not None or not self._is_shared_out:  # Otherwise this rank has no rows.
+            rows = read_layout(batch, self.collation(index)).rows if count_rows else None
+            shards = [Shard(batch, self.strategy.device, rows)]
+        if self.strategy.world_size > 1:
+            return OwnShards(shards, self.loader.latest_leaves_idle)
+        return shards
+
+    def collation(self, index: int = 0) -> Collation:
         collation = loaders.collation_of(self.loader, index)
-        collation = collation._replace(is_pair=self.strategy.module.task.takes_pairs)
-        if is_whole:
-            return [Shard(batch, self.strategy.device, read_layout(batch, collation).rows)]
-        return self.splitter.split(batch, collation, self._places)
+        return collation._replace(is_pair=self.strategy.module.task.takes_pairs)
+
+    def _compare_ranks(self, is_training: bool) -> None:
+        if self._is_shared_out and not self._is_alike_on_ranks:
+            require_same_rows(self.loader, self.strategy, is_training)
+            self._is_alike_on_ranks = True
 
     def _begin_epoch(self) -> Iterator[Any]:
         self._place_loader()
+        self._compare_ranks(is_training=True)
         if self.is_by_rows:
             return self.loader.row_numbers()
         batches = iter(self.loader) if self.is_ordered else self._open()
@@ -210,6 +226,8 @@ class Feed:
             self.loader.generator.set_state(randomness.from_bytes(state["generator"]))
 
     def state_dict(self) -> dict[str, Any]:
+        if self._state_before_peek is not None:
+            return self._state_before_peek
         epoch_start = None  # Our own loaders need no random state.
         if not self.is_ordered:
             epoch_start = self._epoch_start or self._random_state()
@@ -217,7 +235,6 @@ class Feed:
             "state": self.loader.state_dict() if self.is_stateful else None,
             "taken": self.taken,
             "epoch_start": epoch_start,
-            "spares_single_rows": self._spares_single_rows,
         }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -230,7 +247,6 @@ class Feed:
         if self.is_stateful:
             self.loader.load_state_dict(state["state"])
         self.taken, self._epoch_start = state["taken"], state["epoch_start"]
-        self._spares_single_rows = state.get("spares_single_rows", False)
 
 
 def _with_own_generators(batches: Iterator[Any], state: dict[str, Any]) -> Iterator[Any]:

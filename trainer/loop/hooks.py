@@ -2,12 +2,10 @@
 
 import difflib
 import inspect
-import logging
 
 from trainer.errors import ConfigError
 from trainer.events import Callback
 
-log = logging.getLogger("trainer")
 HOOKS = [name for name in vars(Callback) if name.startswith("on_")]
 # Words in other trainers' hooks, most telling first, and our hook for the same moment.
 _NEAREST = {
@@ -34,19 +32,20 @@ def check_signatures(callback: Callback) -> None:
             ) from None
 
 
-def warn_of_unused_methods(callback: Callback) -> None:
+def check_methods(callback: Callback) -> None:
+    """Refuse a method that was meant to be called, and never would be."""
     kind = type(callback)
     for name in dir(kind):
-        looks_like_a_hook = name.startswith("on_") or name in ("setup", "teardown")
-        if looks_like_a_hook and name not in HOOKS and callable(getattr(kind, name)):
-            log.warning(
-                f"{kind.__name__}.{name} is not a hook, so the trainer never calls it. "
-                f"The nearest is {_nearest_hook(name)}; the hooks are {', '.join(HOOKS)}."
+        if name.startswith("on_") and name not in HOOKS and callable(getattr(kind, name)):
+            raise ConfigError(
+                f"{kind.__name__}.{name} is not a hook, so the trainer would never call it. The "
+                f"nearest is {_nearest_hook(name)}; the hooks are {', '.join(HOOKS)}. If it is a "
+                f"helper, name it _{name}."
             )
     if hasattr(callback, "state_dict") != hasattr(callback, "load_state_dict"):
-        log.warning(
-            f"{kind.__name__} will start afresh after a resume. To be saved with the run it needs "
-            "both state_dict and load_state_dict."
+        raise ConfigError(
+            f"{kind.__name__} has only one of state_dict and load_state_dict, so a resume would "
+            "lose its state; give it both"
         )
 
 

@@ -1,5 +1,6 @@
 """What can be learned from a loader about the batches that it makes."""
 
+import copy
 import logging
 import math
 from collections.abc import Iterator, Mapping, Sized
@@ -13,6 +14,8 @@ from torch.utils.data import (
     DistributedSampler,
     IterableDataset,
     RandomSampler,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
     default_collate,
 )
 
@@ -46,11 +49,24 @@ def check_loader(loader: Any) -> None:
             "the loader has a DistributedSampler, which repeats rows. Remove it: every rank "
             "must yield the same whole batches, and the trainer takes each rank's rows."
         )
-    if isinstance(loader, DataLoader) and _workers_repeat_rows(loader):
-        log.warning(
-            f"{type(loader.dataset).__name__} does not call get_worker_info, so each of the "
-            f"{loader.num_workers} workers may yield all of its rows. Share them out, or use one."
-        )
+
+
+def without_repeats(loader: Any) -> Any:
+    """The loader, or a copy with one worker where each of several would yield every row."""
+    if not (isinstance(loader, DataLoader) and _workers_repeat_rows(loader)):
+        return loader
+    log.warning(
+        f"{type(loader.dataset).__name__} does not call get_worker_info, so each worker would "
+        "yield all of its rows. Using one worker."
+    )
+    return _changed(loader, num_workers=1)
+
+
+def _changed(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A copy, as a subclass may have any constructor, and torch forbids setting these."""
+    changed = copy.copy(loader)
+    vars(changed).update(attributes, _iterator=None)
+    return changed
 
 
 def _holds_loaders(value: Any) -> bool:
@@ -66,27 +82,36 @@ def _workers_repeat_rows(loader: DataLoader[Any]) -> bool:
     return is_stream and not shares_rows_among_workers(loader.dataset)
 
 
-def why_not_each_row_once(loader: Any) -> str | None:
-    """The setting by which a pass for evaluation would lose or repeat rows, if there is one."""
+def each_row_once(loader: Any, in_order: bool = False) -> Any:
+    """The loader, or a copy that neither drops rows nor draws them with replacement.
+
+    With `in_order` it does not shuffle either. A sampler of the user's own is left as it is.
+    """
     if not isinstance(loader, DataLoader):
-        return None
+        return loader
     batches: Any = loader.batch_sampler
-    sampler = getattr(batches, "sampler", loader.sampler)
-    if getattr(sampler, "replacement", False):
-        return "its sampler draws with replacement"
-    if type(batches) is BatchSampler and batches.drop_last:
-        divides = isinstance(sampler, Sized) and len(sampler) % batches.batch_size == 0
-        return None if divides else "it has drop_last=True"
-    return None
-
-
-def is_shuffled(loader: Any) -> bool:
-    sampler = getattr(loader, "sampler", None) if isinstance(loader, DataLoader) else None
-    return isinstance(sampler, RandomSampler)
+    if batches is not None and type(batches) is not BatchSampler:
+        return loader
+    sampler = own = loader.sampler if batches is None else batches.sampler
+    if isinstance(own, RandomSampler | WeightedRandomSampler):
+        rows = range(len(own.data_source if isinstance(own, RandomSampler) else own.weights))
+        sampler = rows if in_order or own.replacement else own
+    elif in_order and isinstance(own, SubsetRandomSampler):
+        sampler = own.indices
+    elif in_order and isinstance(own, DistributedSampler):
+        sampler = range(len(own.dataset))  # type: ignore[arg-type]
+    may_reorder = in_order and not getattr(loader, "in_order", True)
+    if sampler is own and not getattr(batches, "drop_last", False) and not may_reorder:
+        return loader
+    if batches is not None:
+        batches = BatchSampler(sampler, batches.batch_size, drop_last=False)
+    return _changed(loader, sampler=sampler, batch_sampler=batches, drop_last=False, in_order=True)
 
 
 def in_order_of_rows(loader: Any) -> Any:
-    return loader.ungrouped() if isinstance(loader, SparseLoader) else loader
+    if isinstance(loader, SparseLoader):
+        return loader.ungrouped()
+    return each_row_once(loader, in_order=True)
 
 
 def rereadable(loader: Any) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from trainer.errors import ConfigError, suggest
-from trainer.loop.evaluation import Results
+from trainer.loop.evaluation import UNWEIGHTED, Results
 from trainer.loop.settings import Settings
 
 
@@ -18,6 +18,7 @@ class Monitor:
     def choose(cls, settings: Settings, results: Results) -> Self:
         """The monitor that the settings ask for, among an evaluation's results."""
         name = settings.monitored
+        name += UNWEIGHTED * (name + UNWEIGHTED in results.metrics)
         if name not in results.metrics:
             hint = suggest(name, results.metrics)
             raise ConfigError(f"trainer.monitor={name} is not a metric. {hint}")
@@ -40,7 +41,7 @@ class Monitor:
     def why_undefined(self) -> str:
         return (
             f"trainer.monitor={self.name} is undefined, most likely as the validation rows lack a "
-            "class. While it is, it neither stops the run nor chooses the weights. Set "
+            "class. While it is, it does not stop the run, and the loss chooses the weights. Set "
             "data.val_split=stratified, raise data.val_fraction, or monitor the loss."
         )
 

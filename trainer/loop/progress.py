@@ -1,5 +1,6 @@
 """How far a run has come: plain data, saved whole in each checkpoint."""
 
+import itertools
 import json
 import math
 from collections.abc import Mapping, Sequence
@@ -47,6 +48,7 @@ class Progress:
     scores: list[Score] = field(default_factory=list)  # One for each evaluation under `monitor`.
     monitor: Monitor | None = None
     best_step: int | None = None  # That of the weights in best.pt.
+    start: dict[str, float] | None = None  # The starting weights' metrics, if those compete.
 
     def __post_init__(self) -> None:
         self._old_history, self._old_scores = _Archive(), _Archive()
@@ -65,7 +67,7 @@ class Progress:
     @property
     def metrics(self) -> dict[str, float]:
         """The validation metrics of this step, if it has had any."""
-        return _validation_metrics(self.history[-1]) if self.history and self.is_evaluated else {}
+        return self._metrics_at(self.step) or {}
 
     def record(self, row: dict[str, float], monitor: Monitor | None, is_regular: bool) -> bool:
         """Add this step's evaluation, and say whether it is the best so far."""
@@ -74,21 +76,30 @@ class Progress:
             self.monitor, self.scores, self._old_scores = monitor, [], _Archive()
         if monitor is not None:
             self.scores.append(Score(self.rank(self.step)[0], is_regular))
+        if self.start is not None and len(self.history) == 1:
+            self.best_step = 0
         # With nothing to judge by, the latest weights are the best.
         is_judged = monitor is not None and self.best_step is not None
         if not is_judged or self.rank(self.step) < self.rank(self.best_step):
             self.best_step = self.step
         return self.best_step == self.step
 
-    def rank(self, step: int | None) -> tuple[float, float]:
-        """Orders evaluations, best first. Of equal ones the earlier wins, unless undefined."""
-        row = next((row for row in reversed(self.history) if row["step"] == step), None)
-        if row is None:
-            return math.inf, math.inf
-        metrics, value = _validation_metrics(row), math.nan
-        if self.monitor and self.monitor.name in metrics:
-            value = self.monitor.score(metrics)
-        return (value, row["step"]) if value < math.inf else (math.inf, -row["step"])
+    def rank(self, step: int | None) -> tuple[float, ...]:
+        """Orders evaluations, best first: by the monitor or, where that is undefined, the loss.
+
+        Of equal ones the earlier wins, but any wins over the starting weights.
+        """
+        if step is None or (metrics := self._metrics_at(step)) is None:
+            return math.inf, math.inf, math.inf
+        if self.monitor and self.monitor.name in metrics and self.monitor.score(metrics) < math.inf:
+            return self.monitor.score(metrics), 0, step or math.inf
+        return math.inf, metrics.get("loss", math.inf), -step
+
+    def _metrics_at(self, step: int) -> dict[str, float] | None:
+        if step == 0:
+            return self.start
+        rows = itertools.takewhile(lambda row: row["step"] >= step, reversed(self.history))
+        return next((_validation_metrics(row) for row in rows if row["step"] == step), None)
 
     def since_improvement(self) -> int:
         values = self._regular_values()
@@ -137,24 +148,18 @@ class Progress:
             "scores": [tuple(score) for score in scores],
             "monitor": None if self.monitor is None else str(self.monitor),
             "best_step": self.best_step,
+            "start": self.start,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self.__post_init__()
         self.step, self.epoch = state["step"], state["epoch"]
         self.train_sums = dict(state["train_sums"])
-        self.history = _Archive.join(state.get("earlier_history", ()), state["history"])
-        scores = _Archive.join(state.get("earlier_scores", ()), state["scores"])
+        self.history = _Archive.join(state["earlier_history"], state["history"])
+        scores = _Archive.join(state["earlier_scores"], state["scores"])
         self.scores = [Score(*score) for score in scores]
         self.monitor = None if state["monitor"] is None else Monitor.parse(state["monitor"])
-        self.best_step = state["best_step"] if "best_step" in state else self._best_by_scores()
-
-    def _best_by_scores(self) -> int | None:
-        """For a checkpoint that does not say. The scores are those of the history's last rows."""
-        if not self.scores:
-            return int(self.history[-1]["step"]) if self.history else None
-        values = [score.value for score in self.scores]
-        return int(self.history[values.index(min(values)) - len(values)]["step"])
+        self.best_step, self.start = state["best_step"], state["start"]
 
 
 def _validation_metrics(row: Mapping[str, float]) -> dict[str, float]:

@@ -1,6 +1,7 @@
 """The loop: advance to the next evaluation, save or stop, and then do that."""
 
 import dataclasses
+import logging
 import math
 import sys
 from pathlib import Path
@@ -12,10 +13,12 @@ from trainer.loop.audit import Audit
 from trainer.loop.callbacks import Callbacks
 from trainer.loop.faults import require_finite_loss
 from trainer.loop.feed import Feed
+from trainer.loop.modes import shown_in_eval_mode
 from trainer.loop.monitor import Monitor
 from trainer.loop.progress import Progress, Score
 from trainer.loop.settings import Settings
 from trainer.loop.speed import Speedometer
+from trainer.loop.starting import score_start
 from trainer.loop.state import Saver
 from trainer.loop.step import Optimizers, Stepper
 from trainer.loop.stopping import Stopping, requeue_if_asked
@@ -24,6 +27,7 @@ from trainer.loop.validation import Validation
 from trainer.notices import Notices
 from trainer.parallel.strategies import Strategy
 
+log = logging.getLogger("trainer")
 CHECK_EVERY = 50  # Steps between looks at the loss. Each look makes the host wait for a GPU.
 
 
@@ -42,6 +46,7 @@ class Run:
     progress: Progress
     callbacks: Callbacks
     folder: Path | None
+    start_competes: bool  # Whether the starting weights may end as the best.
 
     def __post_init__(self) -> None:
         self.tally = Tally(self.strategy, self.progress.train_sums)
@@ -62,9 +67,16 @@ class Run:
         reason, best_step = "error", None
         try:
             with self.stopping.signals, self.optimizers.training():
+                self._begin()
                 ending = self._train()
             if progress.scores and progress.best_step is not None:
                 best_step, metrics = self.saver.restore_best()
+            if best_step == 0:
+                log.warning(
+                    f"No evaluation beat the starting weights at trainer.monitor="
+                    f"{self.settings.monitored}, so those are the best. To learn more, lower "
+                    "optimizer.lr."
+                )
             reason = ending
         except (Interrupted, KeyboardInterrupt):
             reason = "signal"
@@ -77,6 +89,18 @@ class Run:
             if reason == "signal" and self.stopping.signal is not None:
                 requeue_if_asked(self.stopping.signal)
         return reason, metrics
+
+    def _begin(self) -> None:
+        """Before a run's first step, check what it will save, and score its starting weights."""
+        if self.progress.step:
+            return
+        if self.saver.store.is_on_disk:
+            self.callbacks.require_plain_states()
+        if self.val and self.start_competes:
+            with self.optimizers.evaluating():
+                self.progress.start = score_start(self.val, self.strategy.module)
+                if self.progress.start is not None:
+                    self.saver.save_start()
 
     def _train(self) -> str:
         """Advance, then evaluate and save, until there is a reason to stop. Returns that."""
@@ -142,7 +166,9 @@ class Run:
         if reason and not evaluation_is_due:  # The final weights get their chance too.
             is_best = self._evaluate(is_regular=False)
         self.audit.check()
-        self.saver.save(is_best, is_last=reason is not None or self.stopping.is_requested)
+        is_last = reason is not None or self.stopping.is_requested
+        # A write beside training would copy the average and the training weights once more.
+        self.saver.save(is_best, may_overlap=not is_last and not self.settings.ema_decay)
         return reason
 
     def _evaluate(self, is_regular: bool) -> bool:
@@ -173,7 +199,8 @@ class Run:
         self.saver.store.wait()  # A callback may read the last evaluation's files.
         views = MappingProxyType(metrics), MappingProxyType(row)
         event = events.Evaluation(progress.step, progress.epoch, *views, is_best, self.speed.take())
-        self.callbacks.notify("on_evaluation", event)
+        with shown_in_eval_mode(self.strategy.module):
+            self.callbacks.notify("on_evaluation", event)
         return is_best
 
     def _count_closing_score(self) -> None:

@@ -8,9 +8,9 @@ from trainer.loop.evaluation import Results, evaluate
 from trainer.loop.feed import Feed
 from trainer.loop.monitor import Monitor
 from trainer.loop.settings import Settings
-from trainer.loop.traces import traces_removed
 from trainer.loop.validation import Validation, joined
 from trainer.parallel.module import ModelWithTask
+from trainer.parallel.traces import traces_removed
 
 log = logging.getLogger("trainer")
 _FOR_THE_MONITOR = 2  # Batches. Some metrics cannot be computed from a single row.

@@ -21,7 +21,7 @@ class Settings:
     eval_every: int | None = None
     monitor: str = "loss"
     direction: str | None = None
-    patience: int | None = None
+    patience: int | None = 5
     compile: bool = False
     backend: str = "auto"
     collective_timeout: int | None = None
@@ -33,6 +33,8 @@ class Settings:
     save_frozen_once: bool = False
     ema_decay: float | None = None
     deterministic: bool = False
+    check_shards: bool = True
+    start_at_constant: bool = True
 
     def __post_init__(self) -> None:
         counts = "max_epochs max_steps accumulate checkpoint_every eval_every patience"
@@ -45,7 +47,7 @@ class Settings:
         self._require_below("clip_norm", math.inf, "a number above 0")
         self._require_below("max_time", math.inf, "a number of seconds above 0")
         self._require_below("ema_decay", 1, "a number between 0 and 1, such as 0.999")
-        for name in ("deterministic", "save_frozen_once"):
+        for name in ("deterministic", "save_frozen_once", "check_shards", "start_at_constant"):
             if (value := getattr(self, name)) not in (True, False):
                 raise ConfigError(f"trainer.{name} is {value!r}; give true or false")
         if self.precision not in PRECISIONS:

@@ -16,8 +16,6 @@ class Tally:
     def __init__(self, strategy: Strategy, sums: dict[str, float]) -> None:
         self.strategy, self.sums = strategy, sums
         self._pending: dict[str, list[Tensor | float]] = {}
-        for name in self._scalars():  # A checkpoint may have only the one count.
-            sums.setdefault(_count_of(name), sums[_COUNT])
 
     def add(self, loss_sum: Tensor | float, count: Any, scalars: Mapping[str, Any] | None) -> None:
         self.note("loss", loss_sum)

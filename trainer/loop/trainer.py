@@ -11,6 +11,7 @@ from torch import nn
 
 from trainer.backends import backend_named, using
 from trainer.batches import Joiner
+from trainer.checkpoint.lock import LockedFolder
 from trainer.errors import ConfigError, DataError, PlacementError
 from trainer.events import Callback
 from trainer.loop import checks, evaluation
@@ -19,26 +20,30 @@ from trainer.loop.callbacks import Callbacks
 from trainer.loop.determinism import deterministic_kernels
 from trainer.loop.faults import explaining_errors
 from trainer.loop.feed import Feed
+from trainer.loop.fingerprints import Fingerprints
 from trainer.loop.progress import Progress
 from trainer.loop.run import Run
 from trainer.loop.sanity import check_validation
 from trainer.loop.settings import Settings
+from trainer.loop.starting import start_at_best_constant
 from trainer.loop.state import Saver, Snapshot
-from trainer.loop.state.parts import Fingerprints, OtherRanksBuffers, RandomState, weights_of
+from trainer.loop.state.parts import OtherRanksBuffers, RandomState, weights_of
 from trainer.loop.state.snapshot import states_in
 from trainer.loop.state.store import Store
 from trainer.loop.step import Optimizers, Stepper
+from trainer.loop.step.carrying import Carried
 from trainer.loop.step.freezing import StartingSwitches, follow_rank_0
 from trainer.loop.step.groups import Groups
 from trainer.loop.step.turns import Turn, read_turns
 from trainer.loop.validation import Loaders, Validation, by_name
-from trainer.optim import Adagrad
+from trainer.optim import auto
 from trainer.parallel import lazy_modules
 from trainer.parallel.blocks import check_blocks
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.strategies import Options, strategy_named
 from trainer.placement import device_guard, device_of, randomness, require_on
 from trainer.placement.devices import CPU
+from trainer.sparse import SparseDataset
 from trainer.tasks import Task
 
 PathLike = str | os.PathLike[str]
@@ -60,7 +65,7 @@ class Trainer:
         self,
         model: nn.Module,
         task: Task,
-        optimizer: Callable[[Any], torch.optim.Optimizer] = Adagrad,
+        optimizer: Callable[..., torch.optim.Optimizer] = auto,
         device_ids: Sequence[int] | None = None,
         *,
         scheduler: Callable[..., Any] | None = None,
@@ -79,12 +84,15 @@ class Trainer:
         self.model, self.task, self.callbacks = model, task, list(callbacks)
         checks.check_parts(model, task, optimizer, self.callbacks)
         self.folder = None if folder is None else Path(folder)
+        self._is_locked = isinstance(folder, LockedFolder)
         checks.check_saving(self.settings, self.folder, shard)
         self._turns = read_turns(optimizers, Turn(optimizer, scheduler), task, shard)
         self._groups, self._extra = param_groups, extra or {}
         self.optimizer: torch.optim.Optimizer | None = None  # Made by `fit`.
         self.progress = Progress()
         self.stop_reason: str | None = None  # Of the last `fit`, as in `RunEnd`.
+        self.carried: Carried | None = None  # The state that the next `fit`'s optimizer takes on.
+        self._encoding: dict[str, Any] | None = None  # That of the file that it was trained on.
 
         kind = strategy_named(strategy, shard)
         check_blocks(shard_blocks, shard)
@@ -111,27 +119,31 @@ class Trainer:
     def fit(
         self, train: Iterable[Any], val: Loaders | None = None, resume: PathLike | None = None
     ) -> dict[str, float]:
-        """Train, with a new optimizer. Leaves the best weights in the model; returns their metrics.
+        """Train. Leaves the best weights in the model, and returns their validation metrics.
 
         `val` is a loader, or a dict of them by name. `resume` is a checkpoint, a run's folder, or
         "auto" for `folder` if it has a checkpoint.
         """
-        with self._checked():
-            if not self.model.training:  # Otherwise, parts that were put in eval mode stay so.
-                self.model.train()
-            self.task.train()
+        with self._checked(), contextlib.ExitStack() as stack:
+            for part in (self.model, self.task):
+                if not part.training:  # Otherwise, parts that were put in eval mode stay so.
+                    part.train()
             if rank := self.strategy.rank:  # Ranks seeded alike must not share their dropout.
                 randomness.seed_all((torch.initial_seed() + rank) % 2**63, self.devices)
-            try:
-                run = self._prepare(train, val, None if resume is None else os.fspath(resume))
-                self.stop_reason, metrics = run.execute()
-                return metrics
-            finally:
-                self.strategy.end_training()
+            stack.callback(self.strategy.end_training)
+            path = None if resume is None else os.fspath(resume)
+            store = Store(self.strategy, self.folder, path, self.settings)
+            if not self.strategy.broadcast_object(self._is_locked):
+                store.lock(stack)
+            run = self._prepare(train, val, store)
+            self.stop_reason, metrics = run.execute()
+            self.carried = Carried.from_run(run.optimizers)
+            return metrics
 
     def evaluate(self, loader: Loaders) -> dict[str, float]:
         """`loss`, `rows`, and the task's metrics."""
         with self._checked():
+            checks.check_encodings(self._encoding, by_name(loader).values())
             val = Validation(loader, self.strategy, self.settings.limit_batches)
             if not val:
                 raise DataError(f"evaluate got {loader!r}; give a loader, or a dict of them")
@@ -140,6 +152,7 @@ class Trainer:
     def predict(self, loader: Iterable[Any]) -> Any:
         """The task's scores for every row, in order, on the CPU."""
         with self._checked():
+            checks.check_encodings(self._encoding, [loader])
             batches = list(evaluation.predict(loader, self.strategy))
         predictions, rows = zip(*batches, strict=True)
         return Joiner(CPU, rows=rows).join(predictions)
@@ -147,21 +160,29 @@ class Trainer:
     def predict_batches(self, loader: Iterable[Any]) -> Iterator[Any]:
         """As `predict`, a batch at a time. Gradients are off until the iterator is finished."""
         with self._checked():
+            checks.check_encodings(self._encoding, [loader])
             for predictions, _ in evaluation.predict(loader, self.strategy):
                 yield predictions
 
-    def _prepare(self, train: Iterable[Any], val: Loaders | None, resume: str | None) -> Run:
+    def _prepare(self, train: Iterable[Any], val: Loaders | None, store: Store) -> Run:
         """Make the run's parts, and restore them if it is resumed."""
         settings, strategy, module = self.settings, self.strategy, self.strategy.module
         train_feed = Feed(train, strategy, settings.limit_batches)
         validation = Validation(val, strategy, settings.limit_batches)
         callbacks = Callbacks(self.callbacks, strategy)
-        store = Store(strategy, self.folder, resume, settings)
+        carried, self.carried = self.carried, None
+        dataset = getattr(train, "dataset", None)
+        if isinstance(dataset, SparseDataset):
+            checks.check_encodings(self._encoding if carried else None, [train])
+            self._encoding = dataset.encoding
+            checks.check_encodings(self._encoding, by_name(val).values())
+            self.task.check_training_rows(dataset)
         saved = store.read_resumed()
 
         # The weights come before the optimizer, because lazy modules have no shapes until then.
         sets = {f"{name} validation".lstrip(): each for name, each in by_name(val).items()}
-        fingerprints = Fingerprints(training=train, **sets)
+        is_kept = store.is_on_disk or saved is not None
+        fingerprints = Fingerprints(**{"training": train, **sets} if is_kept else {})
         weights = Snapshot(**weights_of(self.model, self.task))
         follow_rank_0(strategy)
         switches = StartingSwitches(module)
@@ -173,7 +194,12 @@ class Trainer:
 
         total_steps = settings.total_steps(train_feed.length())
         optimizers = Optimizers(
-            self._turns, strategy, self._groups, total_steps, settings.ema_decay
+            self._turns,
+            strategy,
+            self._groups,
+            total_steps,
+            settings.ema_decay,
+            states_in(saved or {}),
         )
         if not validation and any(each.schedule.follows_metric for each in optimizers):
             raise ConfigError("a plateau scheduler needs validation data; give some")
@@ -193,14 +219,20 @@ class Trainer:
             buffers=OtherRanksBuffers(strategy),
             strategy=strategy,
         )
+        is_constant = False
         if saved is None:
+            if carried is not None:
+                carried.give_to(optimizers)
+            is_constant = settings.start_at_constant and start_at_best_constant(strategy, dataset)
             stepper.compiled.choose(callbacks.watcher())
         else:
             optimizers.require_same(states_in(saved))
             training.restore(saved)
             validation.require_same_sets(self.progress.history)
-            self.progress.best_step = store.take_over(saved, self._extra)
+            store.take_over(saved, self._extra, self.progress)
 
+        # By accuracy, say, a constant may beat a useful model.
+        is_unfair = is_constant and settings.monitored != "loss"
         return Run(
             settings=settings,
             strategy=strategy,
@@ -213,6 +245,7 @@ class Trainer:
             progress=self.progress,
             callbacks=callbacks,
             folder=self.folder,
+            start_competes=settings.sanity_batches > 0 and not is_unfair,
         )
 
     @contextlib.contextmanager

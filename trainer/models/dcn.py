@@ -1,5 +1,6 @@
 """The deep and cross network, version 2 (Wang et al., 2021)."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -7,11 +8,11 @@ from torch import Tensor, nn
 
 from trainer.errors import require_whole_number
 from trainer.models.deep_parts import Head, damping, dense_layers
-from trainer.placement import DeviceMixin
+from trainer.models.mlp import Bundled
 from trainer.sparse import FieldEmbedding
 
 
-class DCN(DeviceMixin):
+class DCN(Bundled):
     """Cross layers beside an MLP, both on the fields' vectors laid end to end."""
 
     def __init__(
@@ -32,6 +33,9 @@ class DCN(DeviceMixin):
         self.damping = damping(fields)
         self.deep = dense_layers(width, hidden, dropout)
         self.head = Head(width + hidden[-1], out_features)
+
+    def constant_term(self) -> tuple[str, float]:
+        return "head.bias", math.sqrt(self.head.in_features)
 
     def forward(self, x: Tensor) -> Tensor:
         first = crossed = self.vectors(x).flatten(1)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from trainer.models.mlp import check_layers
+from trainer.models.mlp import Output, check_layers
 
 _UNDAMPED_FIELDS = 10
 
@@ -22,7 +22,7 @@ def dense_layers(in_features: int, hidden: Sequence[int], dropout: float) -> nn.
     return layers
 
 
-class Head(nn.Linear):
+class Head(Output):
     """Scaled down, since Adagrad's first step moves every weight by the whole learning rate."""
 
     def forward(self, input: Tensor) -> Tensor:

@@ -6,12 +6,11 @@ from torch import Tensor, nn
 
 from trainer.errors import require_whole_number
 from trainer.models.deep_parts import Head, damping, dense_layers
-from trainer.models.mlp import Linear
-from trainer.placement import DeviceMixin
+from trainer.models.mlp import Bundled, Linear
 from trainer.sparse import FieldEmbedding
 
 
-class DeepFM(DeviceMixin):
+class DeepFM(Bundled):
     """A linear model, the dot products of all pairs of fields, and an MLP on the same vectors."""
 
     def __init__(
@@ -31,6 +30,9 @@ class DeepFM(DeviceMixin):
         self.damping = damping(fields)
         # One sum over the factors would raise all outputs alike, so several have their own mixes.
         self.mix = nn.Linear(factors, out_features, bias=False) if out_features > 1 else None
+
+    def constant_term(self) -> tuple[str, float]:
+        return "linear.bias", 1.0
 
     def forward(self, x: Tensor) -> Tensor:
         vectors = self.vectors(x)

@@ -1,40 +1,54 @@
 """A factorization machine (Rendle, 2010)."""
 
 import functools
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trainer.errors import require_whole_number
 from trainer.layouts import Csr
-from trainer.models.mlp import Linear
-from trainer.placement import DeviceMixin
+from trainer.models.mlp import Bundled, Linear
 from trainer.sparse import SparseLinear
 from trainer.tables import Table, product
 from trainer.uncompiled import uncompiled
 
+_SUM, _MEAN = 1, 2
 
-class FactorizationMachine(DeviceMixin):
+
+class FactorizationMachine(Bundled):
     """A linear model plus `dot(v[i], v[j]) * x[i] * x[j]` for each pair of features.
 
     Every output has its own vectors `v`, of length `factors`. `normalise` takes the mean over the
-    pairs: with dozens of features in a row, their sum would drown the linear part.
+    pairs: with dozens of features in a row, their sum would drown the linear part. Left alone it
+    is true, unless weights are loaded that were trained on the sum.
     """
 
-    normalise = False  # For a model that was pickled without it.
-
     def __init__(
-        self, in_features: int, out_features: int, factors: int = 8, normalise: bool = False
+        self, in_features: int, out_features: int, factors: int = 8, normalise: bool | None = None
     ) -> None:
         super().__init__()
         require_whole_number("model.factors", factors)
-        self.normalise = normalise
+        self.normalise, self._is_stated = normalise in (None, True), normalise is not None
         self.linear = Linear(in_features, out_features)
         self.vectors = SparseLinear(in_features, out_features * factors, bias=False)
         self.vectors.redraw = _draw_vectors
         self.vectors.poolings = {"sums": functools.partial(_pool, outputs=out_features)}
         if not self.vectors.weight.is_meta:  # There, normal_ would import torch's compiler.
             _draw_vectors(self.vectors)
+
+    @property
+    def _version(self) -> int:  # type: ignore[override]
+        """torch keeps this number with a `state_dict`, so the weights say how they were trained."""
+        return _MEAN if self.normalise else _SUM
+
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *rest: Any) -> None:
+        if not self._is_stated and "version" in metadata:
+            self.normalise = metadata["version"] == _MEAN
+        super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    def constant_term(self) -> tuple[str, float]:
+        return "linear.bias", 1.0
 
     def forward(self, x: Tensor) -> Tensor:
         linear = self.linear(x)

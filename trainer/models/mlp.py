@@ -10,7 +10,26 @@ from trainer.placement import DeviceMixin
 from trainer.sparse import SparseLinear
 
 
-class Linear(SparseLinear, DeviceMixin):
+class Bundled(DeviceMixin):
+    """What the trainer knows of the bundled models."""
+
+    suits_adagrad = True  # Their dense layers are scaled for the tables' rate.
+
+    def constant_term(self) -> tuple[str, float]:
+        """The name of the bias that is added to the outputs, and what it is divided by first."""
+        raise NotImplementedError
+
+
+class Output(nn.Linear):
+    """A last layer. Its bias is zero until the trainer sets it to the best constant."""
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+
+class Linear(SparseLinear, Bundled):
     """Logistic or least-squares regression, as the task has it."""
 
     def __init__(self, in_features: int, out_features: int) -> None:
@@ -21,8 +40,11 @@ class Linear(SparseLinear, DeviceMixin):
         for parameter in self.parameters():
             nn.init.zeros_(parameter)
 
+    def constant_term(self) -> tuple[str, float]:
+        return "bias", 1.0
 
-class MLP(DeviceMixin):
+
+class MLP(Bundled):
     """ReLU layers of the `hidden` widths, each followed by dropout."""
 
     def __init__(
@@ -36,8 +58,11 @@ class MLP(DeviceMixin):
         check_layers(hidden, dropout)
         self.dropout = dropout
         self.first = SparseLinear(in_features, hidden[0])
-        widths = itertools.pairwise([*hidden, out_features])
-        self.rest = nn.ModuleList(itertools.starmap(nn.Linear, widths))
+        self.rest = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(hidden)))
+        self.rest.append(Output(hidden[-1], out_features))
+
+    def constant_term(self) -> tuple[str, float]:
+        return f"rest.{len(self.rest) - 1}.bias", 1.0
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.first(x)

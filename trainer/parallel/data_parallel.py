@@ -73,8 +73,13 @@ class DataParallel(nn.DataParallel):
         """Each shard's output, on its own device. A device with no rows sits the call out."""
         return self.run_calls(self._scatter((args, kwargs)))
 
-    def run_calls(self, calls: Mapping[torch.device, Call]) -> list[Any]:
-        """Call a replica on each of these devices at once, with arguments that are there."""
+    def run_calls(
+        self, calls: Mapping[torch.device, Call], through: Callable[..., Any] | None = None
+    ) -> list[Any]:
+        """Call a replica on each of these devices at once, with arguments that are there.
+
+        `through(device, call)` makes each call, if it is given.
+        """
         home = self.devices[0]
         require_on(self.module, home)
         others = [device for device in calls if device != home]
@@ -85,6 +90,8 @@ class DataParallel(nn.DataParallel):
             device: functools.partial(modules[device], *args, **kwargs)
             for device, (args, kwargs) in calls.items()
         }
+        if through is not None:
+            bound = {at: functools.partial(through, at, call) for at, call in bound.items()}
         return _run_together(bound, home)
 
     def _scatter(self, call: Call) -> dict[torch.device, Call]:
@@ -94,7 +101,8 @@ class DataParallel(nn.DataParallel):
             return {self.devices[0]: _move(call, self.devices[0])}
         require_equal_rows(call, self.dim)
         rows = count_rows(call, self.dim) or 0
-        self._notice_texts(call, rows)
+        if sizes is None and self._has_texts_in_doubt(call, rows):
+            return {self.devices[0]: _move(call, self.devices[0])}
         fewest = 2 if needs_two_rows(self.module) else 1
         sizes = sizes or even_sizes(rows, len(self.devices), fewest)
         busy = [part for part, size in enumerate(sizes) if size] or [0]
@@ -103,17 +111,18 @@ class DataParallel(nn.DataParallel):
             for part in busy
         }
 
-    def _notice_texts(self, call: Call, rows: int) -> None:
+    def _has_texts_in_doubt(self, call: Call, rows: int) -> bool:
         def is_a_text_for_each_row(node: Any) -> bool:
             is_as_long = type(node) in (list, tuple) and len(node) == rows > 1
             return is_as_long and all(isinstance(item, str) for item in node)
 
         found = tree.leaves(call, lambda n: isinstance(n, Shards) or is_a_text_for_each_row(n))
-        if any(map(is_a_text_for_each_row, found)):
+        if has_any := any(map(is_a_text_for_each_row, found)):
             self._notices.warn(
-                "A list of texts is as long as the batch, but each replica gets all of it. If it "
-                "has a text for each row, pass Shards([texts[:half], texts[half:]])."
+                "A call runs whole on the first device, because a list of texts is as long as the "
+                "batch. To split it, pass Shards([texts[:half], texts[half:]])."
             )
+        return has_any
 
     def _dry_run(self, call: Call) -> None:
         home = self.devices[0]

@@ -1,7 +1,7 @@
 """A model with its task: what is placed, replicated and run on a shard."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from trainer.batches import Joiner
 from trainer.errors import ConfigError
+from trainer.parallel.traces import traces_removed
+from trainer.placement import randomness
 from trainer.tables.sharded import SHARE
 from trainer.tasks import StepOutput, Task
 
@@ -33,6 +35,18 @@ class ModelWithTask(nn.Module):
         named = [*self.model.named_parameters(), *self.task.named_parameters(prefix="task")]
         return {_whole_name(name): parameter for name, parameter in named}
 
+    @property
+    def is_bundled(self) -> bool:
+        """Whether the model and the task are ours, and so treat each row or query by itself."""
+        return all(type(each).__module__.startswith("trainer.") for each in (self.model, self.task))
+
+    @contextlib.contextmanager
+    def trial(self, devices: Sequence[torch.device]) -> Iterator[None]:
+        """Steps within this are not compiled, and leave no trace in the module or a generator."""
+        with traces_removed(self), randomness.preserved(devices):
+            self.__dict__["compiled"] = None
+            yield
+
     def forward(self, batch: Any, predict: bool = False) -> Any:
         model: Any = self.model if self.compiled is None else self.compiled
         with self._autocast():
@@ -41,7 +55,12 @@ class ModelWithTask(nn.Module):
             output = getattr(self.task, self.step_name)(model, batch)
         _check_output(output, self.task, self.step_name)
         if self.training:  # Only evaluation needs predictions, so they need not leave the device.
-            return StepOutput(output.loss_sum, output.count, scalars=output.scalars)
+            return StepOutput(
+                output.loss_sum,
+                output.count,
+                scalars=output.scalars,
+                unweighted_count=output.unweighted_count,
+            )
         return output
 
     def _autocast(self) -> contextlib.AbstractContextManager[Any]:
@@ -82,6 +101,7 @@ def merge(outputs: Sequence[StepOutput], joiner: Joiner) -> StepOutput:
             sums[name] = sums.get(name, 0) + here(value) * count
             weights[name] = weights.get(name, 0) + count
     loss_sum: Any = sum(here(output.loss_sum) for output in outputs)
+    rows = [each.unweighted_count for each in outputs if each.unweighted_count is not None]
     return StepOutput(
         loss_sum,
         sum(counts),
@@ -89,6 +109,7 @@ def merge(outputs: Sequence[StepOutput], joiner: Joiner) -> StepOutput:
         targets=joiner.join([output.targets for output in outputs]),
         extras=joiner.join([output.extras for output in outputs]),
         scalars={name: total / at_least_one(weights[name]) for name, total in sums.items()},
+        unweighted_count=sum(rows) if rows else None,
     )
 
 

@@ -1,5 +1,6 @@
 """A `device` property that is read from the module's tensors."""
 
+import operator
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -32,8 +33,11 @@ class DeviceMixin(nn.Module):
             witness = witness_of(self)
             return (self._device_anchor if witness is None else witness).device
         reading = self._device_reading
-        # The witness notices what no dict does: new data swapped into every tensor.
-        if (witness := reading.witness) is not None and witness.device == reading.device:
+        # No dict is told when a tensor gets new data, so each tensor is asked.
+        tensors = reading.tensors
+        if tensors and operator.countOf(map(_device_of_tensor, tensors), reading.device) == len(
+            tensors
+        ):
             return reading.device
         return self._read_device()
 
@@ -49,22 +53,18 @@ class DeviceMixin(nn.Module):
         # A replica lives for one call, in a thread whose current device is its own.
         is_replica = self.__dict__.get("_is_replica", False)
         with watch.lock:
-            self._device_reading.witness = None
+            self._device_reading.tensors = ()
             cacheable = is_replica or watch.watch(self, reading)
             witness = witness_of(self)
             if witness is None and is_replica:
                 witness = torch.empty(0, device=concrete("cuda"))
             elif witness is None:
-                witness = self._anchor()
+                witness = self._device_anchor
             reading.device = witness.device
-            reading.witness = witness if cacheable else None
+            if cacheable:
+                reading.tensors = tuple(each for _, each in named_tensors(self)) or (witness,)
             self._device_reading = reading
         return reading.device
-
-    def _anchor(self) -> Tensor:
-        # Absent if the module was pickled, or built, by code that skipped our `__init__`.
-        anchor = self.__dict__.get("_device_anchor")
-        return torch.empty(0, dtype=torch.uint8, device=CPU) if anchor is None else anchor
 
     def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Self:
         super()._apply(fn, *args, **kwargs)
@@ -72,7 +72,7 @@ class DeviceMixin(nn.Module):
             self._device_anchor = torch.empty(0, dtype=torch.uint8, device=first[1].device)
             return self
         try:
-            self._device_anchor = fn(self._anchor())
+            self._device_anchor = fn(self._device_anchor)
         except NotImplementedError:  # Nothing can be copied out of meta, but there is no data.
             self._device_anchor = fn(torch.empty(0, dtype=torch.uint8, device=CPU))
         return self
@@ -83,6 +83,7 @@ class DeviceMixin(nn.Module):
         return replica
 
 
+_device_of_tensor = operator.attrgetter("device")
 _is_compiling = torch.compiler.is_dynamo_compiling
 
 

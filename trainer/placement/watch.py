@@ -15,13 +15,13 @@ lock = threading.RLock()
 
 
 class Reading:
-    """A device, and one tensor that was on it. It refers to no module, so it makes no cycle."""
+    """A device, and the tensors that were on it. It refers to no module, so it makes no cycle."""
 
-    __slots__ = ("device", "witness")
+    __slots__ = ("device", "tensors")
 
     def __init__(self) -> None:
         self.device = torch.device("cpu")
-        self.witness: Tensor | None = None  # None once the tree may have changed.
+        self.tensors: tuple[Tensor, ...] = ()  # Empty once the tree may have changed.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Reading, ()  # A copy's tensors may be elsewhere, and are not watched.
@@ -52,7 +52,7 @@ class _Watched(dict[str, Any]):
     def expire(self) -> None:
         with lock:
             for reading in self.readings:
-                reading.witness = None
+                reading.tensors = ()
             self.readings = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -77,6 +77,6 @@ def watch(module: nn.Module, reading: Reading) -> bool:
                 return False
             if not isinstance(group, _Watched):
                 group = part.__dict__[name] = kind(group)
-            live = [other for other in group.readings if other.witness is not None]
+            live = [other for other in group.readings if other.tensors]
             group.readings = (*live, reading)
     return True

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
+from trainer import migrate
 from trainer.batches import GROUP, WEIGHT
 from trainer.errors import CheckpointError, ConfigError, DataError, suggest
 from trainer.readers import options
@@ -22,8 +23,6 @@ from trainer.sparse import SparseDataset, SparseRows
 from trainer.sparse.dataset import MAX_WIDTH
 
 log = logging.getLogger("trainer")
-STATE_VERSION = 3
-NEWEST_RULES = 2
 _BINARY_CODINGS = ([0, 1], [-1, 1], [1, 2])
 Parts = tuple[SparseDataset, SparseDataset | None]  # For training, and for validation.
 
@@ -60,7 +59,6 @@ class Reader(abc.ABC):
         weighting: Sequence[str] | None,
         hash_features: int | None,
         classes: Sequence[Any] | None = None,
-        rules: int = 1,
     ) -> None:
         if labels not in list(TASKS):
             raise ConfigError(f"labels is {labels!r}. {suggest(str(labels), TASKS)}")
@@ -69,13 +67,15 @@ class Reader(abc.ABC):
         self.width = 0
         self.classes: list[Any] | None = None
         self.weighting = Weighting(weighting)
-        self.rules = options.whole_number("rules", rules, 1, NEWEST_RULES) or 1
+        self.parses_label_lists = True  # Whether a cell such as ('a', 'b') is read as Python's.
         self.moved: np.ndarray | None = None  # After growing: where each earlier feature now is.
+        self.has_new_labels = False  # After `fit_like`: whether the outputs get a new meaning.
         self._stated_classes = stated_classes(classes, labels)
 
     def fit(self, source: Source, split: Split) -> Parts:
         """Read the training source. `split(n_rows)` gives its training and validation rows."""
         once, self.width = SplitOnce(split, self.labels), 0
+        self.parses_label_lists = True
         rows, labels = self._fit(find_files(source), once)
         self.classes = self._stated_classes or fit_classes(labels, self.labels)
         self.weighting.fit(rows, once(len(rows), labels)[0])
@@ -84,6 +84,15 @@ class Reader(abc.ABC):
         parts = self._parts(rows, labels, once)
         self.width = rows.width
         return parts
+
+    def read_again(self, state: Mapping[str, Any], source: Source, split: Split) -> Parts:
+        """What `fit` gave for this source, from the state that it left. Nothing is fitted."""
+        self.load_state_dict(state)
+        rows, labels = self._read_again(find_files(source))
+        return self._parts(rows, labels, SplitOnce(split, self.labels))
+
+    def _read_again(self, files: list[Path]) -> tuple[SparseRows, Labels]:
+        return self._read_further(files)
 
     def fit_like(
         self, state: Mapping[str, Any], source: Source, split: Split, grow: bool = False
@@ -94,13 +103,12 @@ class Reader(abc.ABC):
         """
         self.load_state_dict({**state, "labels": self.labels})
         files, once = find_files(source), SplitOnce(split, self.labels)
-        if grow and self.hash_features:
-            log.info("data.grow has nothing to add, since every hashed feature has a row already.")
-        if grow and not self.hash_features:
+        if grow and not self.hash_features:  # A hashed feature has a row already.
             rows, labels = self._read_growing(files, once)
         else:
             rows, labels = self._read_further(files)
-        if state["labels"] != self.labels or self._has_other_classes(labels):
+        self.has_new_labels = state["labels"] != self.labels or self._has_other_classes(labels)
+        if self.has_new_labels:
             self.classes = self._stated_classes or fit_classes(labels, self.labels)
             log.warning(
                 f"{labels.name} has other labels than the checkpoint was trained on, so the "
@@ -117,6 +125,11 @@ class Reader(abc.ABC):
             log.info(f"{labels.name}: {rows.width:,} features, up from {self.width:,}.")
         self.width = rows.width
         return rows, labels
+
+    @property
+    def can_grow(self) -> bool:
+        """Whether new features get columns when a model is trained further, unless told not to."""
+        return False
 
     def _grow(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels, np.ndarray]:
         """As `_read_further` at the new width, and where each earlier feature now is."""
@@ -166,24 +179,20 @@ class Reader(abc.ABC):
         if classes and not isinstance(classes[0], str):
             classes = torch.tensor(classes, dtype=torch.int64, device="cpu")
         return {
-            "version": STATE_VERSION,
+            "version": migrate.READER_VERSION,
             "format": self.format,
             "labels": self.labels,
             "classes": classes,
             "width": self.width,
             "hash_features": self.hash_features,
             "weighting": self.weighting.state(),
-            "rules": self.rules,
+            "parses_label_lists": self.parses_label_lists,
             **self._state(),
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Take on a fitted state. It overrides the options that shaped it."""
-        if (version := state.get("version")) not in range(1, STATE_VERSION + 1):
-            raise CheckpointError(
-                f"the saved reader has version {version!r}, but this release reads up to "
-                f"{STATE_VERSION}; use the release that wrote it, or a later one"
-            )
+        state = migrate.reader_state(state)
         if (saved := state.get("format")) != self.format:
             raise ConfigError(f"data={self.format}, but the model was trained with data={saved}")
         if (kind := state.get("labels")) != self.labels:
@@ -193,7 +202,8 @@ class Reader(abc.ABC):
             )
         try:
             width, classes = state["width"], state["classes"]
-            self.hash_features, self.rules = state["hash_features"], state.get("rules", 1)
+            self.hash_features = state["hash_features"]
+            self.parses_label_lists = state["parses_label_lists"]
             if not 0 < width <= MAX_WIDTH or self.hash_features not in (None, width):
                 raise ValueError(f"width {width} with hash_features {self.hash_features}")
             self.classes = classes.tolist() if isinstance(classes, torch.Tensor) else classes

@@ -82,7 +82,7 @@ def cached(
     folder = cache_folder() / "parsed" / key
     with contextlib.ExitStack() as stack:
         with _writing():
-            folder.parent.mkdir(parents=True, exist_ok=True)
+            _make_private(folder.parent)
             if not folder.exists():
                 _remove_stale(folder.parent)
             stack.enter_context(_lock(folder))
@@ -145,6 +145,18 @@ def scratch_rows(blocks: Iterable[SparseRows], width: int) -> SparseRows:
         values.append(block.values)
         entries += len(block.values)
     return SparseRows(offsets.finish(), columns.finish(), values.finish(), width)
+
+
+def _make_private(folder: Path) -> None:
+    """The entries are copies of the user's data, and a run trusts what it finds in them."""
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if folder.lstat().st_uid != os.geteuid() or folder.stat().st_uid != os.geteuid():
+        raise ConfigError(
+            f"the cache in {folder} belongs to another user; set the environment variable "
+            "TRAINER_CACHE to a folder of your own"
+        )
+    if folder.stat().st_mode & 0o077:
+        folder.chmod(0o700)
 
 
 @contextlib.contextmanager

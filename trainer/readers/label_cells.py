@@ -13,12 +13,12 @@ _ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|{_NUMBER})\)?(?:[\s,]++|\Z)", re.
 _WRAPPED = re.compile(r"\[(.*)\]|\{(.*)\}|(?:c|set|list|character)?\((.*)\)", re.DOTALL)
 
 
-def split_labels(cell: str, separator: str | None, rules: int) -> list[str]:
+def split_labels(cell: str, separator: str | None, parses_lists: bool) -> list[str]:
     """With no separator, the cell is one label."""
     cell = cell.strip()
     if separator is None:
         parts = [cell]
-    elif rules > 1 and (items := _literal_items(cell)) is not None:
+    elif parses_lists and (items := _literal_items(cell)) is not None:
         parts = [item.strip() for item in items]
     elif cell.startswith("[") and cell.endswith("]"):
         parts = [part.strip().strip("'\"") for part in cell[1:-1].split(separator)]

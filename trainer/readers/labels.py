@@ -52,10 +52,10 @@ class Labels:
         separator: str | None,
         name: str,
         locate: Callable[[int], str],
-        rules: int = 1,
+        parses_lists: bool = True,
     ) -> Self:
         """One string for each row, holding a label or, with a separator, a set of them."""
-        split = {cell: split_labels(cell, separator, rules) for cell in dict.fromkeys(cells)}
+        split = {cell: split_labels(cell, separator, parses_lists) for cell in dict.fromkeys(cells)}
         texts = sorted({label for labels in split.values() for label in labels})
         places = {text: place for place, text in enumerate(texts)}
         rows = [split[cell] for cell in cells]
@@ -96,12 +96,6 @@ class Labels:
         where = self.locate(row_of(self.offsets, entry))
         label = self.values[entry] if self.texts is None else self.texts[self.values[entry]]
         return DataError(f"{where}: the label {show(label)} {problem}")
-
-
-def warn_of_misread_sets(cells: Sequence[str], separator: str | None, name: str) -> None:
-    """For `data.rules=1`."""
-    if any(split_labels(c, separator, 1) != split_labels(c, separator, 2) for c in cells[:100]):
-        log.warning(f"{name}: its lists of labels are misread. For a new model, set data.rules=2")
 
 
 def are_soft(labels: Labels) -> bool:

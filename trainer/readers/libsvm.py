@@ -3,6 +3,7 @@
 import bisect
 import dataclasses
 import logging
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,11 +63,8 @@ class LibsvmReader(Reader):
         return f"index {feature + (self.index_base or 0)}"
 
     def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
-        width, self._field_columns = self.hash_features or self.features, None
-        rules = dataclasses.replace(self._rules(labelled=True), base=self._given_base, width=width)
-        entry = _parse(
-            files, dataclasses.replace(rules, drop=False, has_fields=None), needs_features=True
-        )
+        self._field_columns = None
+        entry = self._parse_to_fit(files)
         self.index_base = entry.facts["base"]
         if entry.facts["has_fields"]:
             if self.features:
@@ -80,6 +78,30 @@ class LibsvmReader(Reader):
         if entry.facts["has_qid"] and self.labels != "grades":
             log.warning(f"{describe(files)}: qid is ignored; task=ranking groups the rows by it")
         return self._rows(files, entry), self._labels(files, entry)
+
+    def _parse_to_fit(self, files: list[Path]) -> Entry:
+        rules = dataclasses.replace(
+            self._rules(labelled=True),
+            base=self._given_base,
+            width=self.hash_features or self.features,
+            drop=False,
+            has_fields=None,
+        )
+        return _parse(files, rules, needs_features=True)
+
+    def _read_again(self, files: list[Path]) -> tuple[SparseRows, Labels]:
+        entry = self._parse_to_fit(files)  # The cache has that already.
+        has_fields = self._field_columns is not None
+        is_as_fitted = entry.facts["has_fields"] == has_fields and (
+            has_fields or entry.facts["base"] == self.index_base
+        )
+        if not is_as_fitted:
+            return self._read_further(files)
+        return self._rows(files, entry), self._labels(files, entry)
+
+    @property
+    def can_grow(self) -> bool:
+        return not self.features
 
     def _read(self, files: list[Path], labelled: bool) -> tuple[SparseRows, Labels | None]:
         # With labels ignored, any file with one word on each line would pass for empty rows.
@@ -137,7 +159,7 @@ class LibsvmReader(Reader):
     def _load_state(self, state: Mapping[str, Any]) -> None:
         self.index_base = (0, 1).index(state["index_base"])
         self._field_columns = None
-        if state.get("fields") is not None:
+        if state["fields"] is not None:
             self._field_columns = FieldColumns.from_state(state["fields"], self.hash_features)
             if sum(self.fields()) != self.width:
                 raise ValueError(f"the fields give {sum(self.fields())} columns, not {self.width}")
@@ -181,6 +203,18 @@ class _LibsvmDataset(SparseDataset):
             dataset.features, dataset.stored_targets, dataset.classes, dataset.stored_extras
         )
         self.reader = reader
+        steps = [each["columns"] for each in reader.weighting.state()]
+        self.encoding = {
+            "first index": None if reader._field_columns else reader.index_base,
+            "fields": reader._field_columns and _digest(reader._field_columns.keys),
+            "classes": reader.classes,
+            "hashing": reader.hash_features,
+            "weighting": [*reader.weighting.steps, *map(_digest, steps)],
+        }
+
+
+def _digest(values: Any) -> int | None:
+    return None if values is None else zlib.crc32(np.ascontiguousarray(values).data)
 
 
 def read_libsvm(

@@ -15,7 +15,7 @@ from trainer.errors import ConfigError, DataError
 from trainer.readers.base import Reader, SplitOnce
 from trainer.readers.columns import hash_columns, stack
 from trainer.readers.files import describe, open_text, shorten, uncompressed_name
-from trainer.readers.labels import MAX_DECLARED_LABELS, NUMBER, Labels, warn_of_misread_sets
+from trainer.readers.labels import MAX_DECLARED_LABELS, NUMBER, Labels
 from trainer.sparse import SparseRows
 
 MAX_ROWS = 1 << 28
@@ -40,9 +40,8 @@ class MatrixReader(Reader):
         weighting: Sequence[str] | None = (),
         hash_features: int | None = None,
         classes: Sequence[Any] | None = None,
-        rules: int = 1,
     ) -> None:
-        super().__init__(labels, weighting, hash_features, classes, rules)
+        super().__init__(labels, weighting, hash_features, classes)
         if labels == "grades":
             raise ConfigError("task=ranking needs queries, which only data=libsvm and table have")
 
@@ -61,7 +60,7 @@ class MatrixReader(Reader):
         files = [path for path in files if not path.name.lower().endswith(_LABEL_SUFFIXES)] or files
         parts, labels = [_read_matrix(path) for path in files], []
         for path, part in zip(files, parts, strict=True) if labelled else ():
-            labels.append(_read_labels(_label_file(path), self.labels, self.rules))
+            labels.append(_read_labels(_label_file(path), self.labels, self.parses_label_lists))
             if (count := len(labels[-1].offsets) - 1) != len(part):
                 raise DataError(
                     f"{path} has {len(part):,} rows, but {labels[-1].name} has {count:,}; give "
@@ -133,13 +132,11 @@ def _label_file(path: Path) -> Path:
     return found[0]
 
 
-def _read_labels(path: Path, kind: str, rules: int) -> Labels:
+def _read_labels(path: Path, kind: str, parses_lists: bool) -> Labels:
     name, separator = str(path), "," if kind == "sets" else None
 
     def from_cells(cells: list[str], locate: Callable[[int], str]) -> Labels:
-        if rules == 1:
-            warn_of_misread_sets(cells, separator, name)
-        return Labels.from_cells(cells, separator, name, locate, rules)
+        return Labels.from_cells(cells, separator, name, locate, parses_lists)
 
     if path.suffix == ".txt":
         with open_text(path) as text:

@@ -13,7 +13,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset
 
 from trainer.batches.streams import shares_rows_among_workers
-from trainer.errors import ConfigError, require_whole_number
+from trainer.errors import ConfigError, DataError, require_whole_number
 from trainer.placement import randomness
 from trainer.readers.holdout import Split, split_rows
 from trainer.sparse import SparseDataset
@@ -119,6 +119,10 @@ def _class_names(dataset: Any) -> list[Any] | None:
     return list(names) if isinstance(names, list | tuple) else None
 
 
+def _whole(dataset: Any) -> Any:
+    return _whole(dataset.dataset) if isinstance(dataset, Subset) else dataset
+
+
 class TorchData:
     """Stands in for a reader. Its sources are not files but datasets."""
 
@@ -128,10 +132,11 @@ class TorchData:
         require_whole_number("data.num_workers", num_workers, low=0)
         self.labels, self.num_workers, self.collate_fn = labels, num_workers, collate_fn
         self.classes: list[Any] | None = None
+        self._classes_of_whole: list[Any] | None = None  # If the training rows are a `Subset`.
 
     def fit(self, source: Any, split: Split) -> tuple[Any, Any]:
         self.dataset = self.read(source, labelled=False)
-        self.classes = _class_names(source)
+        self.classes, self._classes_of_whole = _class_names(source), _class_names(_whole(source))
         if isinstance(source, IterableDataset):
             if len(split(1 << 20)[1]):
                 raise ConfigError(
@@ -151,11 +156,11 @@ class TorchData:
                 f"data=torch takes datasets, but was given {source!r}; "
                 "name one, as in data.train._target_=my_data.Train"
             )
-        names = _class_names(source)
-        if labelled and names and self.classes and names != self.classes[: len(names)]:
-            log.warning(
-                f"A {type(source).__name__} has the classes {names[:9]}, but the model's are "
-                f"{self.classes[:9]}. If it numbers them otherwise, its scores are wrong."
+        names, known = _class_names(_whole(source)), self.classes or self._classes_of_whole
+        if labelled and names and known and names != known[: len(names)]:
+            raise DataError(
+                f"a {type(source).__name__} has the classes {names[:9]}, but the model's are "
+                f"{known[:9]}; give it the same classes, in that order"
             )
         return source
 
@@ -209,4 +214,4 @@ class TorchData:
         return {"classes": self.classes}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self.classes = state.get("classes")
+        self.classes = state["classes"]

@@ -50,7 +50,7 @@ class Console(events.Callback):
             self.screen.print(f"step {event.step:,}  {text}")
 
     def on_evaluation(self, event: events.Evaluation) -> None:
-        hidden = "lr", "val_rows", *(f"{name}_lr" for name in getattr(event, "optimizers", ()))
+        hidden = "lr", "val_rows", *(f"{name}_lr" for name in event.optimizers)
         shown = {k: v for k, v in event.row.items() if k not in hidden and "/rows" not in k}
         if "rows_per_second" in event.speed:
             shown["rows/s"] = round(event.speed["rows_per_second"])

@@ -1,9 +1,12 @@
 """A run's config, metrics and files in MLflow. A resumed run goes on in the same record."""
 
 import logging
+import math
+import posixpath
 import re
 import time
-from collections.abc import Mapping, Sequence
+import zlib
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,12 +15,14 @@ import yaml
 from trainer import events, tree
 from trainer.errors import require_extra
 from trainer.output import replacing
+from trainer.reporting.background import Background
 from trainer.reporting.trackers import Tracker, scalars_of
 
 log = logging.getLogger("trainer")
 _FILES = "config.yaml", "run.json", "history.csv", "metrics.json", "placement.json", "curves.png"
 _STATUS = {"error": "FAILED", "signal": "KILLED", "max_time": "KILLED"}
-_LONGEST_VALUE = 6000  # MLflow's limit for a parameter.
+_LONGEST_VALUE, _LONGEST_NAME = 6000, 240  # MLflow's limits, less room for a tag's prefix.
+_PATIENCE_SECONDS, _SECONDS_AT_A_SIGNAL = 10.0, 1.0  # For a server's answer, once training is over.
 
 
 class MLflow(Tracker):
@@ -37,17 +42,43 @@ class MLflow(Tracker):
         super().__init__(every)
         self.uri, self.experiment, self.name = uri, experiment, name
         self.run_id: str | None = None
+        self._background, self._is_remote = Background(), False
         self._recorded: set[tuple[str, int, str]] = set()
 
     def on_run_start(self, event: events.RunStart) -> None:
         self._folder, self._step, self.has_failed = event.folder, event.step, False
         # Not in the checkpoint, as a run that branches off into another folder is another run.
         self._id_file = event.folder and event.folder / "mlflow-run.txt"
-        self.run_id = None
+        self.run_id, self._background = None, Background()
         with self.guarded():
+            from mlflow import get_tracking_uri  # Here, as an import is not safe beside a fork.
+
+            uri = self.uri or get_tracking_uri()
+            self._is_remote = "://" in uri and not uri.startswith(("sqlite:", "file:"))
             if event.step and self._id_file and self._id_file.exists():
                 self.run_id = self._id_file.read_text(encoding="utf-8").strip()
-            self._open(event.history)
+        self._send(self._open, event.history)
+
+    def _send(self, call: Callable[..., None], *arguments: Any) -> None:
+        """Make a call to the store: at once if that is a file, or else in the background."""
+
+        def attempt() -> None:
+            if not self.has_failed:
+                with self.guarded():
+                    call(*arguments)
+
+        if self._is_remote:
+            self._background.submit(attempt)
+        else:
+            attempt()
+
+    def _finish(self, patience: float, limit: float = math.inf) -> bool:
+        if not (is_done := self._background.finish(patience, limit)):
+            self.fail("its server does not answer. A resume sends the history that it lacks.")
+        return is_done
+
+    def _record(self, scalars: events.Metrics, step: int) -> None:
+        self._send(self.record, scalars, step)
 
     def _open(self, history: Sequence[events.Metrics]) -> None:
         """Find or make the record, and give it whatever it lacks."""
@@ -124,22 +155,36 @@ class MLflow(Tracker):
 
     def on_run_end(self, event: events.RunEnd) -> None:
         self._step = event.step
-        with self.guarded():
-            if self.has_failed:
-                if event.reason == "signal":  # There is no time to wait for a server.
-                    return
-                self._open(event.history)
+        if event.reason == "signal":  # The job is to be queued again, or has little time left.
+            self._send(self._end, event.reason)
+            self._finish(_SECONDS_AT_A_SIGNAL, _SECONDS_AT_A_SIGNAL)
+            return
+        if not self._finish(_PATIENCE_SECONDS):
+            return
+        if self.has_failed:
+            self._try_again(event.history)
+        self._send(self._end, event.reason)
+        self._finish(_PATIENCE_SECONDS)
+
+    def _try_again(self, history: Sequence[events.Metrics]) -> None:
+        def reopen() -> None:
+            with self.guarded():
+                self._open(history)
                 self.has_failed = False
-            self._record_files()
-            self.client.set_terminated(self.run_id, _STATUS.get(event.reason, "FINISHED"))
+
+        self._background.submit(reopen)
+        self._finish(_PATIENCE_SECONDS if self._is_remote else math.inf)
+
+    def _end(self, reason: str) -> None:
+        self._record_files()
+        self.client.set_terminated(self.run_id, _STATUS.get(reason, "FINISHED"))
 
     def record_results(self, metrics: Mapping[str, events.Metrics]) -> None:
         """After `fit`: the best weights' scores by part of the data, and the files as they end."""
         for part, values in metrics.items():
             self._record({f"best/{part}/{k}": value for k, value in values.items()}, self._step)
-        if not self.has_failed:
-            with self.guarded():
-                self._record_files()
+        self._send(self._record_files)
+        self._finish(_PATIENCE_SECONDS)
 
     def _record_files(self) -> None:
         for file in [self._folder / name for name in _FILES] if self._folder else ():
@@ -162,4 +207,10 @@ def _config_in(folder: Path | None) -> dict[str, str]:
 
 
 def _allowed(name: str) -> str:
-    return re.sub(r"[^\w./ -]", "_", name)
+    """The name as MLflow takes it: it must also be a relative path in its simplest form."""
+    name = re.sub(r"[^\w./ -]", "_", name)
+    if posixpath.normpath(name) != name or name.startswith((".", "/")):
+        name = "_" + name.replace("/", "_")
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[: _LONGEST_NAME - 9]}_{zlib.crc32(name.encode()):08x}"
+    return name

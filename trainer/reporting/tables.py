@@ -71,13 +71,16 @@ def append_row(path: Path, cells: Iterable[Any]) -> None:
     line = io.StringIO()
     csv.writer(line).writerow(map(_as_text, cells))
     with writing(path):
-        length = path.stat().st_size
+        descriptor = os.open(path, os.O_WRONLY | os.O_APPEND | os.O_NOFOLLOW)
+        length = os.fstat(descriptor).st_size
         try:
-            with path.open("a", newline="", encoding="utf-8") as file:
+            with open(descriptor, "a", newline="", encoding="utf-8", closefd=False) as file:
                 file.write(line.getvalue())
         except OSError:
-            os.truncate(path, length)
+            os.ftruncate(descriptor, length)
             raise
+        finally:
+            os.close(descriptor)
 
 
 def write_records(path: Path, records: Sequence[Mapping[str, Any]]) -> None:

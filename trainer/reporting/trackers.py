@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from trainer import events
 from trainer.errors import require_extra, require_whole_number
+from trainer.output import without_passwords
 from trainer.reporting.files import folder_of
 
 log = logging.getLogger("trainer")
@@ -26,11 +27,15 @@ class Tracker(events.Callback):
         try:
             yield
         except Exception as error:
-            if not self.has_failed:
-                log.warning(
-                    f"{type(self).__name__} failed, and training goes on without it: {error}"
-                )
-            self.has_failed = True  # A server that is down could hold up every further call.
+            self.fail(str(error))
+
+    def fail(self, reason: str) -> None:
+        if not self.has_failed:
+            log.warning(
+                f"{type(self).__name__} failed, and training goes on without it: "
+                f"{without_passwords(reason)}"
+            )
+        self.has_failed = True  # A server that is down could hold up every further call.
 
     @property
     def samples_every(self) -> int:

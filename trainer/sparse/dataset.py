@@ -88,8 +88,6 @@ class SparseDataset:
     class number stands for. `extras` are named columns of numbers or texts, for a task to use.
     """
 
-    stored_extras: Mapping[str, np.ndarray] = {}  # For a dataset that was pickled without any.
-
     def __init__(
         self,
         matrix: Any,
@@ -100,6 +98,7 @@ class SparseDataset:
         self.features = matrix if isinstance(matrix, SparseRows) else SparseRows.from_scipy(matrix)
         self.stored_targets = None if targets is None else _checked_targets(targets)
         self.classes = None if classes is None else list(classes)
+        self.encoding: dict[str, Any] | None = None  # From `read_libsvm`: how its file was read.
         self.rows: np.ndarray | None = None  # In a subset, the stored rows that it shows.
         if self.stored_targets is not None and len(self.stored_targets) != len(self.features):
             raise DataError(
@@ -125,6 +124,13 @@ class SparseDataset:
             return None
         targets = self.stored_targets[self.stored_rows()]
         return targets.to_scipy() if isinstance(targets, SparseRows) else targets
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """The rows' weights as float64, if they have any."""
+        if WEIGHT not in self.stored_extras:
+            return None
+        return self.stored_extras[WEIGHT][self.stored_rows()].astype(np.float64)
 
     def to_scipy(self) -> scipy.sparse.csr_array:
         """A copy of the features."""

@@ -34,8 +34,6 @@ class SparseLoader(OrderedLoader):
     in each batch as many as have `batch_size` rows on average.
     """
 
-    groups: Groups | None = None
-
     def __init__(
         self,
         dataset: SparseDataset,
@@ -55,6 +53,7 @@ class SparseLoader(OrderedLoader):
         if layout not in LAYOUTS:
             raise ConfigError(f"layout={layout!r} is not known. {suggest(str(layout), LAYOUTS)}")
         super().__init__(len(dataset), batch_size, shuffle, seed, drop_last)
+        self.groups: Groups | None = None
         if GROUP in dataset.stored_extras and len(dataset):
             self.groups = Groups(dataset.stored_extras[GROUP][dataset.stored_rows()])
             self.batch_size = max(batch_size * len(self.groups) // len(dataset), 1)

@@ -9,7 +9,7 @@ import torch
 from trainer.batches.shards import even_sizes, fewest_rows, spans
 from trainer.errors import CheckpointError, ConfigError
 
-MakeBatches = Callable[[list[np.ndarray], int], Iterator[Any]]  # From rows, and the epoch.
+MakeBatches = Callable[[np.ndarray, int], Iterator[Any]]  # From the rows' order, and the epoch.
 
 
 class OrderedLoader:
@@ -38,6 +38,7 @@ class OrderedLoader:
         self.rank, self.ranks = 0, 1
         self.fewest_rows: int | None = None  # In a shard. The trainer may set it.
         self.latest_rows = 0  # In the batch that was handed out last.
+        self.latest_leaves_idle = False  # Whether a rank has no rows of that batch.
         self._resuming = False
 
     def __len__(self) -> int:
@@ -56,7 +57,7 @@ class OrderedLoader:
 
     def row_numbers(self) -> Iterator[np.ndarray]:
         """As `iter`, but each batch is only its rows' numbers, from which `build` could make it."""
-        return self._begin(lambda plan, epoch: iter(plan))
+        return self._begin(lambda order, epoch: iter(self._plan(order)))
 
     def _begin(self, make: MakeBatches) -> Iterator[Any]:
         if not self._resuming:
@@ -72,7 +73,7 @@ class OrderedLoader:
         order = order[reached:]
         if self.drop_last:
             order = order[: len(order) - len(order) % self.batch_size]
-        for batch in make(self._plan(order), self.epoch):
+        for batch in make(order, self.epoch):
             self.position = reached = min(reached + self.batch_size, self.rows)
             yield batch
         self.begin_epoch(self.epoch + 1)
@@ -82,7 +83,7 @@ class OrderedLoader:
 
     def in_order(self) -> Iterator[Any]:
         """A pass for evaluation: every row, unshuffled, and leaving the state alone."""
-        return self._batches(self._plan(np.arange(self.rows)), epoch=0)
+        return self._batches(np.arange(self.rows), epoch=0)
 
     def _plan(self, order: np.ndarray) -> list[np.ndarray]:
         """This rank's rows of each batch."""
@@ -92,10 +93,14 @@ class OrderedLoader:
             plan = [self._divide(rows, self.ranks)[self.rank] for rows in plan]
         return plan
 
-    def _batches(self, plan: list[np.ndarray], epoch: int) -> Iterator[Any]:
+    def _batches(self, order: np.ndarray, epoch: int) -> Iterator[Any]:
         """None stands for a batch in which this rank has no rows."""
-        for rows, batch in zip(plan, self.build(plan, epoch), strict=True):
+        plan = self._plan(order)
+        for index, (rows, batch) in enumerate(zip(plan, self.build(plan, epoch), strict=True)):
             self.latest_rows = self._count(rows)
+            if self.ranks > 1:
+                whole = order[index * self.batch_size :][: self.batch_size]
+                self.latest_leaves_idle = not len(self._divide(whole, self.ranks)[-1])
             yield batch if len(rows) else None
 
     def _count(self, rows: np.ndarray) -> int:

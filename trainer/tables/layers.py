@@ -19,8 +19,7 @@ class TableLayer(nn.Module):
     """The base of a layer that reads `weight` by rows. The trainer treats all of them alike."""
 
     weight: nn.Parameter
-    # In a replica that fetches only the rows it needs: the original's weight.
-    remote_weight: Callable[[], Tensor] | None = None
+    # In a replica that fetches only the rows it needs: the original's table.
     _remote_table: RemoteTable | None = None
     # Under `shard=`. Then `weight` cannot be read.
     sharded_table: Any = None
@@ -78,7 +77,7 @@ def leave_table_behind(original: nn.Module, replica: Any, table: RemoteTable) ->
     replica._parameters = _WeightOnDemand(replica._parameters)
     replica._parameters.fetch = table.fetch_whole
     if isinstance(original, TableLayer):
-        replica._remote_table, replica.remote_weight = table, lambda: table.stored
+        replica._remote_table = table
     else:
         replica.forward = functools.partial(_embed, original, table)
 

@@ -1,11 +1,17 @@
 """What the loop asks of a task."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from trainer.errors import ConfigError
+from trainer.sparse import SparseDataset
+
+# What `Task.all_gather` calls. A strategy sets it while a step runs on several devices.
+gatherer: ContextVar[Callable[[Tensor], Tensor] | None] = ContextVar("gatherer", default=None)
 
 
 class StepOutput(NamedTuple):
@@ -17,6 +23,7 @@ class StepOutput(NamedTuple):
     targets: Any = None
     scalars: Mapping[str, Tensor | float] | None = None  # Means over `count`, for the history.
     extras: Mapping[str, Tensor] | None = None  # By row, for metrics whose `update` names them.
+    unweighted_count: int | None = None  # The rows, where `count` is the sum of their weights.
 
 
 class Task(nn.Module):
@@ -38,6 +45,19 @@ class Task(nn.Module):
         """Runs inside each replica or rank, on that device's shard."""
         raise NotImplementedError(f"{type(self).__name__} must define step(model, batch)")
 
+    def all_gather(self, rows: Tensor) -> Tensor:
+        """In `step`: those rows from every device's shard, in the batch's order, with gradients.
+
+        Every device has to call it, as often as the others. On one device it returns `rows`.
+        """
+        gather = gatherer.get()
+        if gather is not None and (rows.dim() == 0 or rows.layout != torch.strided):
+            raise ConfigError(
+                f"all_gather takes a dense tensor of rows, but got a {rows.layout} one of shape "
+                f"{list(rows.shape)}; for a single number, pass value[None]"
+            )
+        return rows if gather is None else gather(rows)
+
     def split_batch(self, batch: Any, parts: int) -> Sequence[Any]:
         """Define this to say how a batch splits: into a list of at most `parts` smaller ones.
 
@@ -49,13 +69,12 @@ class Task(nn.Module):
     def defines_split(self) -> bool:
         return type(self).split_batch is not Task.split_batch
 
+    def check_training_rows(self, dataset: SparseDataset) -> None:
+        """Refuse, before the first step, rows from which this task could learn nothing."""
+
     def default_metrics(self, scores: Any) -> dict[str, Any]:
         """Metrics to report beside `self.metrics`, given the first batch's scores."""
         return {}
-
-    def quick_default_metrics(self, scores: Any) -> dict[str, Any]:
-        """What the loop asks for: the same values, if possible without torchmetrics."""
-        return self.default_metrics(scores)
 
     def scores(self, predictions: Any) -> Any:
         """Predictions as metrics and `predict` give them: probabilities for logits, say."""

@@ -1,75 +1,163 @@
-"""The bundled tasks' metrics as torchmetrics metrics, for users' own code and configs.
+"""The bundled tasks' metrics in plain torch, as torchmetrics takes as long to import as torch.
 
-The loop uses `default_metrics.py`, which is quicker to import.
+They take rows' weights, and a soft label counts for both classes in part. No `update` makes the
+host wait for a GPU.
 """
 
 import torch
-from torch import Tensor
-from torchmetrics import MeanSquaredError, Metric
-from torchmetrics.classification import (
-    BinaryAccuracy,
-    BinaryAUROC,
-    BinaryF1Score,
-    MulticlassAccuracy,
-)
+from torch import Tensor, nn
 
-# validate_args=False throughout: validation would make the host wait for a GPU at each batch.
+from trainer.errors import DataError
 
 
-class _AUROC(BinaryAUROC):
-    def compute(self) -> Tensor:  # type: ignore[override]
-        """NaN where only one class was seen; torchmetrics would report 0."""
-        targets = torch.cat(self.target)
-        return super().compute() if targets.min() != targets.max() else torch.tensor(torch.nan)
-
-
-class _MicroF1(BinaryF1Score):
-    fn: Tensor
-
-    def update(self, preds: Tensor, target: Tensor, unseen_labels: Tensor | None = None) -> None:
-        """A label that the model has no output for is one that it missed."""
-        super().update(preds, target)
-        if unseen_labels is not None:
-            self.fn += unseen_labels.sum()
-
-
-class PrecisionAt(Metric):
-    """The share of each row's `k` best-scored labels that are true, averaged over all rows.
-
-    torchmetrics' retrieval form would store every score, and visit the rows one by one.
-    """
+class Ratio(nn.Module):
+    """One sum over another, with the part of torchmetrics' interface that the loop uses."""
 
     higher_is_better = True
-    hits: Tensor
-    picks: Tensor
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
+
+    def reset(self) -> None:
+        # A scalar on the CPU can be added to a tensor on any device.
+        self.numerator, self.denominator = torch.tensor(0), torch.tensor(0)
+
+    def add(self, numerators: Tensor, denominators: Tensor | int, weight: Tensor | None) -> None:
+        """One of each for every row, or one denominator for all."""
+        if isinstance(denominators, int):
+            denominators = torch.full_like(numerators, denominators, dtype=torch.int64)
+        self.numerator = self.numerator + _weighed(numerators, weight).sum().double()
+        self.denominator = self.denominator + _weighed(denominators, weight).sum()
+
+    def compute(self) -> Tensor:
+        return self.numerator.float() / (self.denominator + (self.denominator == 0)).float()
+
+
+class BinaryAccuracy(Ratio):
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
+        guesses, targets = _paired(_probabilities(scores) > 0.5, targets)
+        yes, no = _parts_of(targets)
+        self.add(torch.where(guesses, yes, no), yes + no, weight)
+
+
+class MulticlassAccuracy(Ratio):
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
+        guesses, targets = _paired(scores.argmax(1), targets)
+        self.add(guesses == targets, 1, weight)
+
+
+class MicroF1(Ratio):
+    def update(
+        self,
+        scores: Tensor,
+        targets: Tensor,
+        unseen_labels: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
+        """A label that the model has no output for is one that it missed."""
+        guesses, targets = _paired(_probabilities(scores) > 0.5, targets)
+        guessed, true = guesses & ((targets == 0) | (targets == 1)), targets == 1
+        guessed, true = guessed.view(len(scores), -1), true.view(len(scores), -1)
+        unseen = 0 if unseen_labels is None else unseen_labels
+        self.add(2 * (guessed & true).sum(1), guessed.sum(1) + true.sum(1) + unseen, weight)
+
+
+class PrecisionAt(Ratio):
+    """The share of each row's `k` best-scored labels that are true, averaged over all rows."""
 
     def __init__(self, k: int) -> None:
         super().__init__()
         self.k = k
-        self.add_state("hits", torch.tensor(0), dist_reduce_fx="sum")
-        self.add_state("picks", torch.tensor(0), dist_reduce_fx="sum")
 
-    def update(self, scores: Tensor, targets: Tensor) -> None:
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
         best = scores.topk(min(self.k, scores.shape[1])).indices
-        self.hits += (targets.gather(1, best) != 0).sum()
-        self.picks += self.k * len(scores)
+        self.add((targets.gather(1, best) != 0).sum(1), self.k, weight)
 
     def compute(self) -> Tensor:
-        return self.hits.double() / self.picks
+        return self.numerator / self.denominator
 
 
-def for_two_classes() -> dict[str, Metric]:
-    return {"accuracy": BinaryAccuracy(validate_args=False), "auroc": _AUROC(validate_args=False)}
+class RootMeanSquaredError(Ratio):
+    higher_is_better = False
+
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
+        scores, targets = _paired(scores, targets)
+        self.add((scores - targets).square(), 1, weight)
+
+    def compute(self) -> Tensor:
+        return (self.numerator / self.denominator).sqrt()
 
 
-def for_classes(count: int) -> dict[str, Metric]:
-    return {"accuracy": MulticlassAccuracy(count, average="micro", validate_args=False)}
+class AUROC(nn.Module):
+    """The area under the ROC curve. It is NaN where only one class was seen."""
+
+    higher_is_better = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
+
+    def reset(self) -> None:
+        self.scores: list[Tensor] = []
+        self.yes: list[Tensor] = []
+        self.no: list[Tensor] = []
+
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
+        scores, targets = _paired(_probabilities(scores), targets)
+        yes, _ = _parts_of(targets)
+        self.scores.append(scores)
+        self.yes.append(_weighed(yes, weight))
+        self.no.append(_weighed(1 - yes, weight))
+
+    def compute(self) -> Tensor:
+        scores, order = torch.cat(self.scores).sort(descending=True)
+        yes, no = torch.cat(self.yes)[order], torch.cat(self.no)[order]
+        # Rows with one score make one point of the curve.
+        ends = scores.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
+        return torch.trapezoid(_share_up_to(ends, yes), _share_up_to(ends, no))
 
 
-def for_label_sets() -> dict[str, Metric]:
-    precisions = {f"precision_at_{k}": PrecisionAt(k) for k in (1, 3, 5)}
-    return {**precisions, "micro_f1": _MicroF1(validate_args=False)}
+def _share_up_to(ends: Tensor, amounts: Tensor) -> Tensor:
+    """0, and then the share of the amounts that lie at or before each end."""
+    # A GPU has no repeatable cumsum of real numbers.
+    sums = (
+        amounts.cpu().cumsum(0).to(ends.device)
+        if amounts.is_floating_point()
+        else amounts.cumsum(0)
+    )
+    sums = nn.functional.pad(sums[ends], (1, 0)).float()
+    return sums / sums[-1]
 
 
-def for_values() -> dict[str, Metric]:
-    return {"rmse": MeanSquaredError(squared=False).set_dtype(torch.float64)}
+def _weighed(values: Tensor, weight: Tensor | None) -> Tensor:
+    """Each row may have several values."""
+    return (
+        values
+        if weight is None
+        else (values.view(len(weight), -1) * weight.double()[:, None]).flatten()
+    )
+
+
+def _parts_of(targets: Tensor) -> tuple[Tensor, Tensor]:
+    """How far each is a yes, and a no. One outside 0 to 1, as marks padding, is neither."""
+    targets = targets.double() if targets.is_floating_point() else targets.long()
+    is_counted = (targets >= 0) & (targets <= 1)
+    return torch.where(is_counted, targets, 0), torch.where(is_counted, 1 - targets, 0)
+
+
+def _probabilities(scores: Tensor) -> Tensor:
+    """A subclass's `scores` may give logits, which show by lying outside [0, 1]."""
+    are_logits = ((scores < 0) | (scores > 1)).any()
+    return torch.where(are_logits, scores.sigmoid(), scores)
+
+
+def _paired(predictions: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+    """Both as vectors. Broadcasting would give a wrong value."""
+    if predictions.numel() != targets.numel():
+        raise DataError(
+            f"a default metric got predictions of shape {list(predictions.shape)} for targets of "
+            f"shape {list(targets.shape)}; give one target for each, or override the task's "
+            "default_metrics"
+        )
+    return predictions.flatten(), targets.flatten()

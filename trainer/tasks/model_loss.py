@@ -8,32 +8,32 @@ from torch import Tensor, nn
 
 from trainer.batches import count_rows
 from trainer.errors import ConfigError, DataError
-from trainer.notices import Notices
 from trainer.tasks.base import StepOutput, Task
 from trainer.tasks.supervised import class_metrics, class_probabilities
+
+_CAUSAL_OUTPUTS = "CausalLMOutputWith", "MoeCausalLMOutput", "MoECausalLMOutput"
 
 
 class ModelLoss(Task):
     """Calls `model(**batch)` and takes the mean loss that it returns: bare, first, or as `loss`.
 
     Uneven shards weigh right only if we know what that mean is over. It is taken to be the integer
-    labels in `batch[label_key]` other than `ignore_index`, or else the rows. Set `shifted` for a
-    language model that does not predict each row's first label. With `classifier`, the logits
-    are scored as `Classification` scores them.
+    labels in `batch[label_key]` other than `ignore_index`, or else the rows. `shifted` says that
+    the model does not predict each row's first label; left alone, it is true of Hugging Face's
+    causal language models. With `classifier`, the logits are scored as `Classification` does.
     """
 
     def __init__(
         self,
         label_key: str = "labels",
         ignore_index: int = -100,
-        shifted: bool = False,
+        shifted: bool | None = None,
         metrics: Mapping[str, Any] | None = None,
         classifier: bool = False,
     ) -> None:
         super().__init__(metrics)
         self.classifier = classifier
         self.label_key, self.ignore_index, self.shifted = label_key, ignore_index, shifted
-        self._notices = Notices()
 
     def step(self, model: nn.Module, batch: Any) -> StepOutput:
         output = _call(model, batch)
@@ -50,12 +50,9 @@ class ModelLoss(Task):
         if not isinstance(labels, Tensor) or labels.is_floating_point():
             rows = count_rows(batch) or count_rows(labels) or 1
             return StepOutput(loss * rows, rows, *seen)
-        if not self.shifted and type(output).__name__.startswith("CausalLMOutputWith"):
-            self._notices.warn(
-                "The model seems to predict each next token, so its loss leaves out each row's "
-                "first label. Set task.shifted=true, or uneven batches weigh slightly wrong."
-            )
-        count = ((labels[..., 1:] if self.shifted else labels) != self.ignore_index).sum()
+        is_causal = type(output).__name__.startswith(_CAUSAL_OUTPUTS)
+        shifted = is_causal if self.shifted is None else self.shifted
+        count = ((labels[..., 1:] if shifted else labels) != self.ignore_index).sum()
         # The mean over no labels is NaN.
         return StepOutput(torch.where(count > 0, loss, 0.0) * count, count, *seen)
 

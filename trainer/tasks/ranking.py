@@ -1,38 +1,55 @@
 """Ordering the rows of each query by their relevance."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.batches import GROUP, WEIGHT
 from trainer.errors import ConfigError, DataError, require_whole_number
+from trainer.placement.devices import CPU
+from trainer.sparse import SparseDataset
 from trainer.tasks.base import StepOutput
-from trainer.tasks.default_metrics import Ratio
+from trainer.tasks.metrics import Ratio
 from trainer.tasks.supervised import Supervised, row_weights
 
-MAX_PAIRS = 1 << 27  # In a batch, were every query as long as its longest.
+MAX_PAIRS = 1 << 27  # Of one query, under the pairwise loss.
+_PAIRS_AT_ONCE = 1 << 20
 
 
 class Queries:
-    """Lays the rows out as (queries, longest). The host waits for a GPU to tell the sizes."""
+    """Which query each row is of. Nothing is padded, so memory follows the rows.
+
+    The host waits for a GPU to tell the number of queries.
+    """
 
     def __init__(self, groups: Tensor) -> None:
-        _, self.numbers, sizes = groups.flatten().unique(return_inverse=True, return_counts=True)
-        order = self.numbers.argsort(stable=True)
-        self.places = order.argsort() - (sizes.cumsum(0) - sizes)[self.numbers]
-        self.sizes = sizes
-        self.is_row = torch.arange(int(sizes.max()), device=groups.device) < sizes[:, None]
+        _, self.numbers, self.sizes = groups.flatten().unique(
+            return_inverse=True, return_counts=True
+        )
+        self.starts = self.sizes.cumsum(0) - self.sizes  # Once the rows are sorted by query.
 
-    def padded(self, values: Tensor, padding: float = 0.0) -> Tensor:
-        blank = values.new_full(self.is_row.shape, padding)
-        return blank.index_put((self.numbers, self.places), values.flatten())
+    def sums(self, of_rows: Tensor) -> Tensor:
+        return of_rows.new_zeros(len(self.sizes)).index_add(0, self.numbers, of_rows)
 
     def weights(self, of_rows: Tensor) -> Tensor:
         """A query weighs the mean of its rows."""
-        return self.padded(of_rows).sum(1) / self.sizes
+        return self.sums(of_rows) / self.sizes
+
+    def order(self, values: Tensor) -> Tensor:
+        """The rows by query, and within each from the highest value down."""
+        by_value = values.argsort(descending=True, stable=True)
+        return by_value[self.numbers[by_value].argsort(stable=True)]
+
+    def ties(self, values: Tensor, order: Tensor) -> Tensor:
+        """For each row in that `order`, the number of its run of equal values within a query."""
+        values, numbers = values[order], self.numbers[order]
+        is_first = (values != values.roll(1)) | (numbers != numbers.roll(1))
+        is_first[:1].fill_(True)
+        return is_first.cumsum(0) - 1
 
 
 class Ranking(Supervised):
@@ -64,14 +81,34 @@ class Ranking(Supervised):
         if outputs.numel() != groups.numel():
             raise DataError(f"Ranking takes one score for each row, not {list(outputs.shape)}")
         queries = Queries(groups)
-        grades = queries.padded(self._shaped_like(outputs, targets))
-        compute = _listwise if self.loss == "listwise" else _pairwise
-        losses = compute(queries.padded(outputs), grades, queries.is_row)
+        grades = self._shaped_like(outputs, targets).flatten()
+        compute = _listwise if self.loss == "listwise" else _Pairwise.apply
+        losses = compute(outputs.flatten(), grades, queries)
         if WEIGHT not in extras:
             return StepOutput(losses.sum(), len(losses), outputs, targets, extras={GROUP: groups})
         seen = {GROUP: groups, WEIGHT: row_weights(extras[WEIGHT], outputs)}
         weights = queries.weights(seen[WEIGHT])
-        return StepOutput((losses * weights).sum(), weights.sum(), outputs, targets, extras=seen)
+        return StepOutput(
+            (losses * weights).sum(),
+            weights.sum(),
+            outputs,
+            targets,
+            extras=seen,
+            unweighted_count=len(weights),
+        )
+
+    def check_training_rows(self, dataset: SparseDataset) -> None:
+        if GROUP not in dataset.stored_extras or not isinstance(dataset.targets, np.ndarray):
+            return  # The first step says what is missing.
+        groups = torch.tensor(dataset.stored_extras[GROUP][dataset.stored_rows()], device=CPU)
+        pairs = _Pairs(torch.tensor(dataset.targets, device=CPU).flatten(), Queries(groups))
+        if not pairs.of_queries.any():
+            raise DataError(
+                "no query has rows of two grades, so there is no order to learn. If the log has "
+                "only relevant rows, add rows of grade 0 for what was not chosen."
+            )
+        if self.loss == "pairwise":
+            pairs.require_few()
 
     def scores(self, predictions: Tensor) -> Tensor:
         return predictions.flatten()
@@ -80,47 +117,100 @@ class Ranking(Supervised):
         return {f"ndcg_at_{self.k}": NDCG(self.k)}
 
 
-def _listwise(scores: Tensor, grades: Tensor, is_row: Tensor) -> Tensor:
-    logs = scores.masked_fill(~is_row, -torch.inf).log_softmax(1).masked_fill(~is_row, 0)
-    totals = grades.sum(1)
-    return -(grades * logs).sum(1) / (totals + (totals == 0))
+def _listwise(scores: Tensor, grades: Tensor, queries: Queries) -> Tensor:
+    highest = scores.detach()[queries.order(scores.detach())[queries.starts]]
+    shifted = scores - highest[queries.numbers]
+    logs = shifted - queries.sums(shifted.exp()).log()[queries.numbers]
+    totals = queries.sums(grades)
+    return -queries.sums(grades * logs) / (totals + (totals == 0))
 
 
-def _pairwise(scores: Tensor, grades: Tensor, is_row: Tensor) -> Tensor:
-    if scores.numel() * scores.shape[1] > MAX_PAIRS:
-        raise DataError(
-            f"a query of {scores.shape[1]:,} rows, in a batch of {len(scores):,} queries, has too "
-            "many pairs; lower data.batch_size, or set task.loss=listwise"
-        )
-    is_pair = (grades[:, :, None] > grades[:, None, :]) & is_row[:, :, None] & is_row[:, None, :]
-    losses = F.softplus(scores[:, None, :] - scores[:, :, None])
-    return (losses * is_pair).sum((1, 2)) / is_pair.sum((1, 2)).clamp(min=1)
+class _Pairs:
+    """The pairs of rows of one query whose grades differ, numbered from 0 and never all stored."""
+
+    def __init__(self, grades: Tensor, queries: Queries) -> None:
+        self.order = queries.order(grades)
+        ties, numbers = queries.ties(grades, self.order), queries.numbers[self.order]
+        # In that order, a row is above all from the end of its ties to the end of its query.
+        self.first_below = torch.searchsorted(ties, ties, right=True)
+        self.below = (queries.starts + queries.sizes)[numbers] - self.first_below
+        self.ends = self.below.cumsum(0)
+        self.of_queries = torch.zeros_like(queries.sizes).index_add(0, numbers, self.below)
+
+    def require_few(self) -> None:
+        if (self.of_queries > MAX_PAIRS).any():
+            raise DataError(
+                f"a query has {int(self.of_queries.max()):,} pairs of rows with different grades, "
+                f"and the limit is {MAX_PAIRS:,}; divide it, or set task.loss=listwise"
+            )
+
+    def pieces(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """The higher and the lower row of each pair."""
+        total = int(self.below.sum())
+        for start in range(0, total, _PAIRS_AT_ONCE):
+            pairs = torch.arange(start, min(start + _PAIRS_AT_ONCE, total), device=self.ends.device)
+            higher = torch.searchsorted(self.ends, pairs, right=True)
+            lower = self.first_below[higher] + pairs - (self.ends - self.below)[higher]
+            yield self.order[higher], self.order[lower]
+
+
+class _Pairwise(torch.autograd.Function):
+    """Each query's mean loss. The gradient is summed as the pairs go by, so none is kept."""
+
+    @staticmethod
+    def forward(context: Any, scores: Tensor, grades: Tensor, queries: Queries) -> Tensor:
+        pairs = _Pairs(grades, queries)
+        pairs.require_few()
+        losses, slopes = (torch.zeros_like(scores, dtype=torch.float64) for _ in range(2))
+        for higher, lower in pairs.pieces():
+            gaps = (scores[lower] - scores[higher]).double()
+            losses.index_add_(0, higher, F.softplus(gaps))
+            slopes.index_add_(0, lower, gaps.sigmoid()).index_add_(0, higher, -gaps.sigmoid())
+        counts = pairs.of_queries.clamp(min=1)
+        context.save_for_backward((slopes / counts[queries.numbers]).to(scores), queries.numbers)
+        return (queries.sums(losses) / counts).to(scores)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        slopes, numbers = context.saved_tensors
+        return slopes * upstream[numbers], None, None
 
 
 class NDCG(Ratio):
-    """As scikit-learn's: a gain is the grade, tied rows share theirs, and no gain scores 0."""
+    """As scikit-learn's: a gain is the grade, tied rows share theirs, and no gain scores 0.
+
+    It is NaN if no query has two grades, since any order would then be as good as any other.
+    """
 
     def __init__(self, k: int) -> None:
         super().__init__()
         self.k = k
 
+    def reset(self) -> None:
+        super().reset()
+        self.has_two_grades = torch.tensor(False)
+
     def update(
         self, scores: Tensor, targets: Tensor, group: Tensor, weight: Tensor | None = None
     ) -> None:
-        queries = Queries(group)
-        scores, gains = (
-            queries.padded(scores.double(), -torch.inf),
-            queries.padded(targets.double()),
-        )
-        places = torch.arange(min(self.k, scores.shape[1]), device=scores.device)
-        discounts = 1 / (places.double() + 2).log2()
-        ideal = (gains.topk(len(places)).values * discounts).sum(1)
+        queries, scores, gains = Queries(group), scores.flatten(), targets.double().flatten()
+        order, best = queries.order(scores), gains[queries.order(gains)]
+        numbers = queries.numbers[order]
+        places = torch.arange(len(order), device=order.device) - queries.starts[numbers]
+        discounts = (places < self.k) / (places.double() + 2).log2()
 
         # A place is worth the mean gain of the rows that have its score.
-        is_tied = scores.topk(len(places)).values[:, :, None] == scores[:, None, :]
-        means = (is_tied * gains[:, None, :]).sum(2) / is_tied.sum(2)
-        ratios = (means * discounts).sum(1) / (ideal + (ideal == 0))
+        ties, zeros = queries.ties(scores, order), torch.zeros_like(gains)
+        tied = zeros.index_add(0, ties, torch.ones_like(gains))
+        means = zeros.index_add(0, ties, gains[order])[ties] / tied[ties]
+        found, ideal = (
+            zeros[: len(queries.sizes)].index_add(0, numbers, each * discounts)
+            for each in (means, best)
+        )
+        ratios = found / (ideal + (ideal == 0))
         self.add(ratios, 1, None if weight is None else queries.weights(weight))
+        self.has_two_grades = self.has_two_grades | (best != best[queries.starts[numbers]]).any()
 
     def compute(self) -> Tensor:
-        return self.numerator / self.denominator
+        return torch.where(self.has_two_grades, self.numerator / self.denominator, torch.nan)

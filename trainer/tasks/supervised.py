@@ -1,6 +1,5 @@
 """Tasks for batches of `(inputs, targets)`."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from trainer.backends import Loss
 from trainer.batches import WEIGHT, Batch
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
-from trainer.tasks.default_metrics import (
+from trainer.tasks.metrics import (
     AUROC,
     BinaryAccuracy,
     MicroF1,
@@ -21,18 +20,12 @@ from trainer.tasks.default_metrics import (
     RootMeanSquaredError,
 )
 
-log = logging.getLogger("trainer")
+# Autograd's names for what only reshapes or casts a model's last output.
+_VIEWS = "View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "ToCopy"
 
 
 class Supervised(Task):
     takes_pairs = True
-
-    def quick_default_metrics(self, scores: Tensor) -> dict[str, Any]:
-        is_bundled = getattr(self.default_metrics, "__globals__", None) is globals()
-        return self._plain_metrics(scores) if is_bundled else self.default_metrics(scores)
-
-    def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
-        raise NotImplementedError
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self.loss_terms(outputs, targets, "sum")
@@ -70,9 +63,15 @@ class Supervised(Task):
                 "In its place, define loss_terms(self, outputs, targets, reduction)."
             )
         weights = row_weights(extras[WEIGHT], outputs)
-        losses = self.loss_terms(outputs, targets, "none").reshape(len(weights), -1).sum(1)
-        loss_sum = (losses * weights).sum()
-        return StepOutput(loss_sum, weights.sum(), outputs, targets, extras={WEIGHT: weights})
+        losses = self.loss_terms(outputs, targets, "none").unsqueeze(-1).flatten(1).sum(1)
+        return StepOutput(
+            (losses * weights).sum(),
+            weights.sum(),
+            outputs,
+            targets,
+            extras={WEIGHT: weights},
+            unweighted_count=len(weights),
+        )
 
     def predict(self, model: nn.Module, batch: Any) -> Tensor:
         inputs = batch[0] if isinstance(batch, tuple | list | Batch) else batch
@@ -115,6 +114,21 @@ class _Weighted(Supervised):
         weights = None if class_weights is None else torch.as_tensor(class_weights).float()
         self.register_buffer("class_weights", weights, persistent=False)
         self._checked: set[torch.device] = set()
+        self._has_seen_logits = False
+
+    def _require_logits(self, outputs: Tensor) -> None:
+        """Only the first output that has a graph is looked at."""
+        if self._has_seen_logits or outputs.grad_fn is None:
+            return
+        last: Any = outputs.grad_fn
+        while type(last).__name__.startswith(_VIEWS):
+            last = last.next_functions[0][0]
+        if type(last).__name__.startswith(("SigmoidBackward", "SoftmaxBackward")):
+            raise ConfigError(
+                f"the model ends in a sigmoid or softmax, but {type(self).__name__} applies its "
+                "own; remove that last layer. Predictions are still probabilities."
+            )
+        self._has_seen_logits = True
 
     def _weights(self, classes: int) -> Tensor | None:
         if (weights := self.class_weights) is not None and weights.shape != (classes,):
@@ -133,8 +147,7 @@ class Classification(_Weighted):
     """
 
     def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
-        if not self._checked and type(outputs.grad_fn).__name__.startswith(("Sigmoid", "Softmax")):
-            log.warning("The model ends in a sigmoid or softmax, but the task expects logits.")
+        self._require_logits(outputs)
         labels, weights = self._labels_and_weights(outputs, targets)
         if not _is_binary(outputs):
             return F.cross_entropy(outputs, labels, weights, reduction=reduction)
@@ -161,7 +174,7 @@ class Classification(_Weighted):
 
     def _check(self, targets: Tensor, classes: int, may_be_soft: bool) -> None:
         # Looking makes the host wait for a GPU, so only its first batch is seen there.
-        if not targets.is_cpu and targets.device in self._checked:
+        if not targets.numel() or (not targets.is_cpu and targets.device in self._checked):
             return
         low, high = torch.aminmax(targets)
         is_fit = may_be_soft or not targets.is_floating_point() or targets.equal(targets.round())
@@ -179,11 +192,6 @@ class Classification(_Weighted):
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
         return class_metrics(scores)
 
-    def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
-        if scores.dim() == 1:
-            return {"accuracy": BinaryAccuracy(), "auroc": AUROC()}
-        return {"accuracy": MulticlassAccuracy()}
-
 
 def class_probabilities(logits: Tensor) -> Tensor:
     """Of class 1 if there are two classes, else of each class."""
@@ -195,9 +203,9 @@ def class_probabilities(logits: Tensor) -> Tensor:
 
 
 def class_metrics(scores: Tensor) -> dict[str, Any]:
-    from trainer.tasks import metrics
-
-    return metrics.for_two_classes() if scores.dim() == 1 else metrics.for_classes(scores.shape[1])
+    if scores.dim() == 1:
+        return {"accuracy": BinaryAccuracy(), "auroc": AUROC()}
+    return {"accuracy": MulticlassAccuracy()}
 
 
 def _is_binary(outputs: Tensor) -> bool:
@@ -232,6 +240,7 @@ class Multilabel(_Weighted):
         return output
 
     def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
+        self._require_logits(outputs)
         return F.binary_cross_entropy_with_logits(
             outputs,
             self._shaped_like(outputs, targets),
@@ -247,11 +256,6 @@ class Multilabel(_Weighted):
         return predictions.double().sigmoid()
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
-        from trainer.tasks import metrics
-
-        return metrics.for_label_sets()
-
-    def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
         precisions = {f"precision_at_{k}": PrecisionAt(k) for k in (1, 3, 5)}
         return {**precisions, "micro_f1": MicroF1()}
 
@@ -303,9 +307,4 @@ class Regression(Supervised):
         return values * self.target_scale + self.target_mean
 
     def default_metrics(self, scores: Tensor) -> dict[str, Any]:
-        from trainer.tasks import metrics
-
-        return metrics.for_values()
-
-    def _plain_metrics(self, scores: Tensor) -> dict[str, Any]:
         return {"rmse": RootMeanSquaredError()}

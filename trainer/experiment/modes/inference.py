@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from trainer.checkpoint.folder import Checkpoints
 from trainer.experiment import components
 from trainer.experiment.data import Datasets, summary
 from trainer.experiment.models import build_model
@@ -25,7 +26,7 @@ def evaluate(job: Job) -> Outcome:
     _tell_of(test, data)
     loader = data.loader(test)
     metrics = {"test": trainer.evaluate(loader)}
-    job.record_provenance({"test": test})
+    _record(job, test)
     job.finish(trainer, [loader], metrics)
     return Outcome(metrics)
 
@@ -45,7 +46,7 @@ def predict(job: Job) -> Outcome:
     else:
         for _ in rows:  # Rank 0 needs this rank's share of each batch.
             pass
-    job.record_provenance({"test": test})
+    _record(job, test)
     job.finish(trainer, [loader], {})
     return Outcome()
 
@@ -60,6 +61,12 @@ def _restore(job: Job) -> tuple[Trainer, Datasets]:
     trainer = job.make_trainer(model, components.build(config.task, "task"))
     Snapshot(**weights_of(model, trainer.task)).restore(content)
     return trainer, data
+
+
+def _record(job: Job, test: Any) -> None:
+    if job.writes:
+        Checkpoints(job.folder).keep_earlier_results()
+    job.record_provenance({"test": test})
 
 
 def _tell_of(test: Any, data: Datasets) -> None:

@@ -11,7 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
+from trainer import tree
 from trainer.checkpoint.folder import Checkpoints, best_file
+from trainer.checkpoint.lock import LockedFolder, sole_writer
 from trainer.checkpoint.storage import read_on_host
 from trainer.errors import CheckpointError
 from trainer.experiment import records
@@ -24,6 +26,7 @@ from trainer.experiment.devices import (
     show_placement,
     with_backends,
 )
+from trainer.experiment.redaction import secret_keys
 from trainer.experiment.schema import Config
 from trainer.loop import Trainer
 from trainer.parallel.launcher import join
@@ -45,6 +48,7 @@ class Job:
     devices: list[torch.device]
     plan: list[dict[str, str]]
     traffic: Traffic | None
+    locked: LockedFolder | None = None  # On rank 0.
 
     @property
     def writes(self) -> bool:
@@ -100,9 +104,13 @@ def start_job(config: Config, folder: Path, settle: Callable[[], Config] | None)
         plan = with_backends(plan, config.trainer.backend)  # A checkpoint may have chosen it.
         job = Job(config, folder, devices, plan, Traffic(simulation) if simulation else None)
         if job.writes:
-            stack.enter_context(records.sole_writer(folder))
+            job.locked = stack.enter_context(sole_writer(folder))
             if config.resume is None:
                 Checkpoints(folder).require_unused()
+            for path, _ in secret_keys(config.to_plain()):
+                log.info(
+                    f"{tree.dotted(*path)} is a secret and is not saved. A resume needs it again."
+                )
             if config.simulate:
                 print(
                     "SIMULATED GPUs: placement is checked, but the CPU computes. "

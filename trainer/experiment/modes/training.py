@@ -1,29 +1,21 @@
 """`mode=train`."""
 
 import copy
-import logging
 from collections.abc import Mapping
 from typing import Any
 
 from lightning_utilities.core.imports import RequirementCache
-from torch import nn
 
 from trainer import reporting
-from trainer.errors import CheckpointError
+from trainer.errors import ConfigError
 from trainer.events import Callback, RunStart
-from trainer.experiment import components, records, verdict, warm_start
+from trainer.experiment import components, records, verdict
 from trainer.experiment.changes import Change, all_changes
-from trainer.experiment.data import Datasets, fitted_task, summary
-from trainer.experiment.growth import Growth
-from trainer.experiment.models import Sizes, build_model, wanted_sizes
+from trainer.experiment.data import fitted_task
 from trainer.experiment.modes.job import Job, from_rank_0
+from trainer.experiment.modes.start import prepare
 from trainer.experiment.origin import Origin, find_origin
 from trainer.experiment.outcome import Outcome
-from trainer.experiment.room import require_room
-from trainer.loop.state.parts import Weights
-from trainer.readers import TorchData
-
-log = logging.getLogger("trainer")
 
 
 def train(job: Job) -> Outcome:
@@ -31,42 +23,36 @@ def train(job: Job) -> Outcome:
     own = _own_callbacks(job)
     callbacks = [console, *_with_bundled(job, own)] if job.writes else own
     origin: Origin | None = from_rank_0(lambda: find_origin(config, job.folder))
-    is_resumed = origin is not None and origin.is_resumed
-    encoding = warm_start.encoding_to_keep(config, origin)
-    data = Datasets(config)
-    datasets = _read(data, encoding)
-    reader_state = data.reader.state_dict()
-    if origin and is_resumed and isinstance(data.reader, TorchData):
-        _require_same_classes(origin.summary.get("reader", {}).get("classes"), data.reader.classes)
-    if encoding is None:
-        warm_start.warn_if_meaning_changed(reader_state, origin)
+    resumed = origin.summary if origin and origin.is_resumed else {}
+    start = prepare(job, origin)
+    data, datasets = start.data, start.datasets
+    if not config.shard:
+        start.load_weights()
 
     is_balanced = config.task.get("class_weights") == "balanced"
     config.task = fitted_task(config.task, datasets["train"], data.reader.labels)
-    sizes = {name: data.size(name) for name in wanted_sizes(config.model)}
-    moved = data.reader.moved if config.data.grow else None
-    growth = None if moved is None else Growth(moved, data.reader.width)
-    changes = all_changes(config, origin.summary) if origin and is_resumed else []
-    balanced_before = origin.summary.get("balanced_weights") if origin and is_resumed else None
+    changes = all_changes(config, resumed)
+    balanced_before = resumed.get("balanced_weights")
     trainer = job.make_trainer(
-        _starting_model(job, sizes, is_resumed, growth),
+        start.model,
         components.build(config.task, "task"),
         optimizer=components.factory(config.optimizer, "optimizer"),
         scheduler=config.scheduler and components.factory(config.scheduler, "scheduler"),
         param_groups=config.param_groups,
         optimizers=_optimizers(config.optimizers),
         callbacks=[_Provenance(job, datasets, changes), *callbacks],
-        folder=job.folder,
+        folder=job.locked or job.folder,
         extra={
             "config": config.to_record(),
-            "reader": reader_state,
-            "sizes": sizes,
+            "reader": data.reader.state_dict(),
+            "sizes": start.sizes,
             "changes": changes,
             "balanced_weights": config.task["class_weights"] if is_balanced else balanced_before,
         },
     )
     if config.shard:  # Only now does a model that was on `meta` have memory to load into.
-        _warm_start(job, trainer.model, is_resumed, growth)
+        start.load_weights()
+    start.hand_over(trainer)
     loaders = {
         part: data.loader(dataset, is_training=part == "train")
         for part, dataset in datasets.items()
@@ -90,41 +76,6 @@ def train(job: Job) -> Outcome:
     return Outcome(metrics, monitor)
 
 
-def _read(data: Datasets, encoding: Mapping[str, Any] | None) -> dict[str, Any]:
-    """All that the run has, by their keys under `data`."""
-    datasets = data.training(encoding)
-    if data.data.test is not None:
-        datasets["test"] = data.read("test")
-    kind = data.data.reader["_target_"].rpartition(".")[2].removesuffix("Reader").lower()
-    log.info(f"Data ({kind}): {', '.join(summary(*each) for each in datasets.items())}.")
-    return datasets
-
-
-def _require_same_classes(old: list[Any] | None, new: list[Any] | None) -> None:
-    """A dataset has no fingerprint that would show it."""
-    if old and new and [*map(str, old)] != [*map(str, new)]:
-        raise CheckpointError(
-            f"the training data's classes were {old[:9]} but are now {new[:9]}. Resume with the "
-            "same, in the same order."
-        )
-
-
-def _starting_model(job: Job, sizes: Sizes, is_resumed: bool, growth: Growth | None) -> nn.Module:
-    config = job.config
-    ranks = len(job.plan) if config.shard else None
-    require_room(config.model, sizes, config.optimizer, job.devices[0], ranks)
-    model = build_model(config.model, sizes, config.shard)
-    if not config.shard:
-        _warm_start(job, model, is_resumed, growth)
-    return model
-
-
-def _warm_start(job: Job, model: nn.Module, is_resumed: bool, growth: Growth | None) -> None:
-    if job.config.checkpoint and not is_resumed:
-        weights, saved = Weights(model), job.read_checkpoint("model")["model"]
-        weights.load_state_dict(saved if growth is None else growth.widen(saved, weights))
-
-
 def _optimizers(nodes: Mapping[str, Any]) -> dict[str, Any]:
     """With a factory in place of each optimizer's and scheduler's config."""
     optimizers = copy.deepcopy({name: node or {} for name, node in nodes.items()})
@@ -143,7 +94,9 @@ def _own_callbacks(job: Job) -> list[Callback]:
     built = {}
     for key, node in nodes.items() if job.writes else ():
         if job.config.model in node.values():
-            log.warning(f"{key} gets a second model, which is not trained. Use event.model.")
+            raise ConfigError(
+                f"{key} would get a second model, which is not trained; use event.model"
+            )
         built[key] = components.build(node, key)
     shared = from_rank_0(lambda: [key for key in built if getattr(built[key], "every_rank", False)])
     if job.writes:
@@ -167,8 +120,5 @@ class _Provenance(Callback):
         self.job, self.datasets, self.changes = job, datasets, changes
 
     def on_run_start(self, event: RunStart) -> None:
-        folder = self.job.folder
-        if not event.step and (folder / "metrics.json").exists():
-            log.warning(f"{folder} has results but no checkpoint, so a new run replaces them.")
-        records.remove_results(folder)
+        records.remove_results(self.job.folder)
         self.job.record_provenance(self.datasets, changes=self.changes)

@@ -46,6 +46,19 @@ def find_best(resumed: Content, source: Checkpoints | None) -> Best | None:
     return best
 
 
+def find_start(resumed: Content, source: Checkpoints | None) -> Best | None:
+    """The starting weights, if the first evaluation has yet to be compared with them."""
+    progress = Progress.of(resumed)
+    if progress.history or progress.start is None or not progress.step:
+        return None
+    for file in (source.start, source.best) if source else ():
+        content = read_if_whole(file, read_mapped)
+        if content and content["step"] == 0 and is_past(content, progress):
+            return Best(content, file)
+    log.info("The starting weights are no longer at hand, so they cannot end as the best.")
+    return None
+
+
 def is_past(content: Content, progress: Progress) -> bool:
     """Whether the run went through this state on its way to `progress`."""
     if "progress" not in content:
@@ -53,6 +66,8 @@ def is_past(content: Content, progress: Progress) -> bool:
     other = Progress.of(content)
     shared = progress.history[: len(other.history)]
     # As text, since NaN does not equal itself.
+    if other.start and progress.start and repr(other.start) != repr(progress.start):
+        return False
     return other.step <= progress.step and repr(other.history) == repr(shared)
 
 

@@ -1,7 +1,6 @@
 """The parts of a snapshot that are not objects of the loop already."""
 
 import copy
-import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,7 +13,6 @@ from trainer.errors import CheckpointError
 from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness
 from trainer.shares import BLOCKS, Share, Split, is_distributed, local
-from trainer.sparse import SparseDataset
 from trainer.tables.sharded import state_with_shares
 
 _DIFFERENCES_SHOWN = 3
@@ -119,31 +117,3 @@ class OtherRanksBuffers:
 
 def _differs(buffer: Tensor, other: Tensor | None) -> bool:
     return other is None or not torch.equal(buffer, other)
-
-
-class Fingerprints:
-    """Of the data. Loading restores nothing, but refuses data that has changed."""
-
-    def __init__(self, **loaders: Any) -> None:
-        self.loaders = loaders
-
-    @functools.cached_property
-    def _own(self) -> dict[str, Any]:
-        datasets = {name: getattr(each, "dataset", None) for name, each in self.loaders.items()}
-        return {k: v.fingerprint() for k, v in datasets.items() if isinstance(v, SparseDataset)}
-
-    def state_dict(self) -> dict[str, Any]:
-        return self._own
-
-    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
-        for name in sorted(self._own.keys() & saved.keys()):
-            old, new = saved[name], self._own[name]
-            if old == new:
-                continue
-            before, now = (" x ".join(f"{size:,}" for size in each["shape"]) for each in (old, new))
-            change = "its values or rows differ" if before == now else f"{before} is now {now}"
-            raise CheckpointError(
-                f"the {name} data has changed since the checkpoint ({change}). Resume with the "
-                "same data, seed and split, or start from these weights in another folder, with "
-                "checkpoint=."
-            )

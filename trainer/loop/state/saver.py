@@ -24,18 +24,25 @@ class Saver:
     training: Snapshot[Stateful]  # and what else it takes to go on training it.
     extra: Mapping[str, Any]
 
-    def save(self, is_best: bool, is_last: bool) -> None:
-        """Unless it `is_last`, the files may be written while training goes on."""
+    def save(self, is_best: bool, may_overlap: bool) -> None:
+        """If it `may_overlap` with training, the files may be written while that goes on."""
         self.store.wait()
-        progress = self.progress
         require_initialized(self.module)
-        require_finite_weights(self.module, progress.step)
+        require_finite_weights(self.module, self.progress.step)
+        if self.store.is_on_disk or self.progress.metrics:
+            self.store.write(self._content(), self.progress, is_best, may_overlap)
+
+    def save_start(self) -> None:
+        """Keep the starting weights, which the first evaluation may fail to beat."""
+        require_initialized(self.module)
+        self.store.write_start(self._content())
+
+    def _content(self) -> dict[str, Any]:
+        progress = self.progress
         content = self.weights.capture() | {"step": progress.step, "metrics": progress.metrics}
         if self.store.is_on_disk:
-            content = {**self.extra, **content, **self.training.capture()}
-        elif not progress.metrics:
-            return
-        self.store.write(content, progress, is_best, may_overlap=not is_last)
+            return {**self.extra, **content, **self.training.capture()}
+        return content
 
     def restore_best(self) -> tuple[int, dict[str, float]]:
         """Load the best weights. Returns their step and their validation metrics."""

@@ -1,5 +1,6 @@
 """Where a run's checkpoints are kept. Rank 0 keeps the folder, and the others hear from it."""
 
+import contextlib
 import functools
 import logging
 from collections.abc import Callable, Mapping
@@ -8,6 +9,8 @@ from typing import Any
 
 from trainer.checkpoint import sealed, share_sets
 from trainer.checkpoint.folder import Checkpoints, read_mapped, read_newest, read_summary
+from trainer.checkpoint.lock import sole_writer
+from trainer.checkpoint.storage import pack
 from trainer.checkpoint.writer import Writer
 from trainer.errors import CheckpointError, TrainerError
 from trainer.loop.progress import Progress
@@ -37,6 +40,11 @@ class Store:
         self.own_best: dict[str, Any] | None = None  # With no folder, this rank's shares of them.
         self._is_in_place = False  # Whether what is resumed is this folder's own run.
 
+    def lock(self, stack: contextlib.ExitStack) -> None:
+        """Be the folder's only writer until the stack is closed."""
+        files = self.files
+        self._on_rank_0(lambda: files and stack.enter_context(sole_writer(files.run)))
+
     def read_resumed(self) -> dict[str, Any] | None:
         """The content to go on from; None for a new run."""
         content = self._from_rank_0(self._find)
@@ -44,9 +52,24 @@ class Store:
             raise CheckpointError(f"{self.resume} was not saved by a run, so it cannot be resumed")
         return content
 
-    def take_over(self, resumed: Mapping[str, Any], extra: Mapping[str, Any]) -> int | None:
-        """Make the folder that of the resumed state. Returns the step of its best weights."""
-        return self._from_rank_0(lambda: self._take_over(resumed, extra))
+    def take_over(
+        self, resumed: Mapping[str, Any], extra: Mapping[str, Any], progress: Progress
+    ) -> None:
+        """Make the folder that of the resumed state, and tell `progress` which weights are left."""
+        progress.best_step, has_start = self._from_rank_0(lambda: self._take_over(resumed, extra))
+        if not progress.history and not has_start:
+            progress.start = None
+
+    def write_start(self, content: Mapping[str, Any]) -> None:
+        files: Any = self.files
+        if self.is_on_disk and self.strategy.splits:
+            (shares,) = self._write_shares(content, is_best=False)
+            self._on_rank_0(lambda: files.save_start(pack(share_sets.naming(content, shares))))
+        elif self.is_on_disk:
+            self._on_rank_0(lambda: files.save_start(pack(self._to_write(files, content))))
+        elif self.strategy.splits or self.strategy.rank == 0:
+            self._keep_in_memory(content)
+            self.own_best = self._best if self.strategy.splits else None
 
     def write(
         self, content: Mapping[str, Any], progress: Progress, is_best: bool, may_overlap: bool
@@ -79,6 +102,8 @@ class Store:
             self._writer.wait()
         except Exception as error:
             log.warning(f"The last save failed too: {error}")
+        if self.files and not self.files.can_resume():
+            self.files.remove_start()
 
     def open_best(self) -> dict[str, Any]:
         """Mapped, if it is on disk. On other ranks than 0 it is empty."""
@@ -111,6 +136,11 @@ class Store:
 
     def _write_sharded(self, content: Mapping[str, Any], is_best: bool, keep: list[int]) -> None:
         files: Any = self.files
+        sets = self._write_shares(content, is_best)
+        self._on_rank_0(lambda: files.save_sharded(content, sets, keep))
+
+    def _write_shares(self, content: Mapping[str, Any], is_best: bool) -> list[Any]:
+        files: Any = self.files
         sets = self._from_rank_0(lambda: files.new_share_sets(self.strategy.world_size, is_best))
         problem = None
         try:
@@ -119,7 +149,7 @@ class Store:
             problem = str(error)
         if problems := list(filter(None, self.strategy.all_gather_object(problem))):
             raise CheckpointError(problems[0])
-        self._on_rank_0(lambda: files.save_sharded(content, sets, keep))
+        return sets
 
     def _find(self) -> dict[str, Any] | None:
         files, resume = self.files, self.resume
@@ -128,38 +158,49 @@ class Store:
                 raise CheckpointError("resume='auto' needs a folder to look in; pass folder=")
             files.clear_partial_files()
             self._is_in_place = True
-            return files.newest() if files.can_resume() else None
+            if files.can_resume():
+                return files.newest()
+            files.keep_earlier_results()
+            return None
         path = None if resume is None else Path(resume)
         if files is None:
             return None if path is None else read_newest(path)
         self._is_in_place = path is not None and (files.holds(path) or _is_copy_of(files, path))
         if not self._is_in_place:
             files.require_unused()
+            files.keep_earlier_results()
         files.clear_partial_files()
         if path is None:
             return None
         return files.newest() if self._is_in_place and path.is_dir() else read_newest(path)
 
-    def _take_over(self, resumed: Mapping[str, Any], extra: Mapping[str, Any]) -> int | None:
+    def _take_over(
+        self, resumed: Mapping[str, Any], extra: Mapping[str, Any]
+    ) -> tuple[int | None, bool]:
+        """Returns the step of the best weights, and whether the starting ones are still at hand."""
         files = self.files
         path = files.run if files and self.resume == "auto" else Path(str(self.resume))
         extra = {key: value for key, value in extra.items() if key not in OWN_KEYS}
         if files is not None and self._is_in_place:
-            best = lineage.find_best(resumed, files)
+            best, start = lineage.find_best(resumed, files), lineage.find_start(resumed, files)
             lineage.set_future_aside(resumed, files, best, is_rewound=path.is_file())
             is_last = path.is_dir() and files.has_whole_last
         else:
             source = Checkpoints.around(path)
-            best = lineage.find_best(resumed, source)
+            best, start = lineage.find_best(resumed, source), lineage.find_start(resumed, source)
             is_last = False
             if files is not None and self.settings.keep_best > 1:
                 for content in lineage.kept_in_past(resumed, source):
                     sealed.write(self._packed(files, content), files.kept_file(content["step"]))
 
         self._install_best(best)
+        if start is not None and files is None:
+            self._keep_in_memory(start.content)
+        elif start is not None and files is not None and start.file != files.start:
+            files.save_start(self._packed(files, start.content))
         if files is not None and (not is_last or _has_changed(extra, resumed)):
             files.save(self._packed(files, {**resumed, **extra}))
-        return best.content["step"] if best else None
+        return best.content["step"] if best else None, start is not None
 
     def _packed(self, files: Checkpoints, content: Mapping[str, Any]) -> dict[str, Any]:
         return files.pack_copy(self._to_write(files, content))

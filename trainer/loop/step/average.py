@@ -1,6 +1,9 @@
 """An exponential moving average of the weights, which the model holds to evaluate and to save.
 
-While a table's row rests, its average closes in on it by `decay` in each step. So a row is brought
+Step `t` keeps `min(decay, (1 - 1 / t) ** 10)` of it, so that a short run's average is of its last
+steps, and not of its starting weights.
+
+While a table's row rests, its average closes in on it in each step. So a row is brought
 up to date only when it is about to change, and a step costs what the batch holds.
 """
 
@@ -26,12 +29,13 @@ from trainer.tables import Table, table_weights
 from trainer.tables.sharded import SHARE
 
 _KEEP_TO_THE_GRADIENT = torch.optim.SGD, torch.optim.Adagrad, torch.optim.SparseAdam
+_WARM_UP_POWER = 10
 _TABLE_CHANGED = (
     "was changed outside the optimizer's step. In the average of trainer.ema_decay, each row's new "
     "value counts from that row's last update."
 )
 _AVERAGE_CHANGED = (
-    "was changed while the model held the average of trainer.ema_decay, so training goes on "
+    "was changed while the model held the average of trainer.ema_decay, so training would go on "
     "without the change. Make it in on_step."
 )
 
@@ -51,8 +55,10 @@ class Average:
         self.strategy, self.decay = strategy, decay or 0.0
         self._named = strategy.parameters_by_name()
         self._names: dict[Tensor, str] = {each: name for name, each in self._named.items()}
-        self._tables = _tables_in(strategy.module)
+        self._renormed = _renormed_in(strategy.module)
+        self._tables = _tables_in(strategy.module) - self._renormed
         self._steps = 0
+        self._warm_up_steps = int(1 / (1 - self.decay ** (1 / _WARM_UP_POWER)))
         self._averages: dict[Tensor, Tensor] = {}
         self._as_of: dict[Tensor, Tensor] = {}  # For each row of a table, its average's step.
         self._training_weights: dict[Tensor, Tensor] = {}  # While the model has the averages.
@@ -67,7 +73,7 @@ class Average:
                 self._start(weight)
             if weight not in self._as_of:
                 continue
-            self._warn_if_changed([weight], _TABLE_CHANGED)
+            self._warn_if_changed([weight])
             if fused is None or not _keeps_to_rows(optimizer, weight.grad):
                 self._catch_up(weight, slice(None))
                 continue
@@ -82,8 +88,20 @@ class Average:
         if dense := [weight for weight in self._averages if weight not in self._as_of]:
             averages = [self._averages[weight] for weight in dense]
             weights = [weight.to(self._averages[weight].dtype) for weight in dense]
-            torch._foreach_lerp_(averages, weights, 1 - self.decay)
+            torch._foreach_lerp_(averages, weights, 1 - self._decay_now())
         self._note_versions()
+
+    def _decay_now(self) -> float:
+        is_warming_up = self._steps <= self._warm_up_steps
+        return (1 - 1 / self._steps) ** _WARM_UP_POWER if is_warming_up else self.decay
+
+    def _share_kept(self, as_of: Tensor, average: Tensor) -> Tensor:
+        """Of each row's average: the product of the decays since the step that it is `as_of`."""
+        warm_up, since = self._warm_up_steps, as_of.double()
+        kept = self.decay ** (max(self._steps, warm_up) - since.clamp(min=warm_up))
+        if reached := min(self._steps, warm_up):
+            kept *= (since.clamp(max=warm_up) / reached) ** _WARM_UP_POWER
+        return kept.to(average.dtype).view(-1, *[1] * (average.dim() - 1))
 
     def _start(self, weight: Tensor) -> None:
         # In half precision, so small a step towards the weight would round to nothing.
@@ -95,7 +113,7 @@ class Average:
     def _catch_up(self, weight: Tensor, rows: Tensor | slice) -> None:
         """`rows` may repeat, since each repeat writes the same values."""
         average, as_of = self._averages[weight], self._as_of[weight]
-        kept = _share_kept(self.decay, self._steps - as_of[rows], average)
+        kept = self._share_kept(as_of[rows], average)
         average[rows] = weight[rows].to(average.dtype).lerp(average[rows], kept)
         as_of[rows] = as_of.new_full((), self._steps)
 
@@ -111,11 +129,11 @@ class Average:
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
         """It leaves the averages as they are, so how often a run evaluates cannot change it."""
-        self._warn_if_changed(self._as_of, _TABLE_CHANGED)
+        self._warn_if_changed(self._as_of)
         self._training_weights = {w: w.detach().to(CPU, copy=True) for w in self._averages}
         self._put_in_averages()
         yield
-        self._warn_if_changed(self._averages, _AVERAGE_CHANGED)
+        self._refuse_changes()
         with torch.no_grad():
             for weight, values in self._training_weights.items():
                 weight.copy_(values)
@@ -126,7 +144,7 @@ class Average:
     def _put_in_averages(self) -> None:
         for weight, average in self._averages.items():
             if weight in self._as_of:
-                kept = _share_kept(self.decay, self._steps - self._as_of[weight], average)
+                kept = self._share_kept(self._as_of[weight], average)
                 average = weight.to(average.dtype).lerp_(average, kept)  # With no third table.
             weight.copy_(average)
         self._note_versions()
@@ -134,10 +152,23 @@ class Average:
     def _note_versions(self) -> None:
         self._versions = {weight: weight._version for weight in self._averages}
 
-    def _warn_if_changed(self, weights: Iterable[Tensor], message: str) -> None:
-        for weight in weights:
-            if self._versions.get(weight, weight._version) != weight._version:
-                self._notices.warn(f"{self._names[weight]} {message}", about=message)
+    def _changed(self, weights: Iterable[Tensor]) -> list[str]:
+        changed = [w for w in weights if self._versions.get(w, w._version) != w._version]
+        return [self._names[weight] for weight in changed]
+
+    def _warn_if_changed(self, tables: Iterable[Tensor]) -> None:
+        for name in self._changed(tables):
+            self._notices.warn(f"{name} {_TABLE_CHANGED}", about=_TABLE_CHANGED)
+
+    def _refuse_changes(self) -> None:
+        if self._averages:
+            for names in filter(
+                None,
+                self.strategy.all_gather_object(
+                    self._changed(self._averages.keys() - self._renormed)
+                ),
+            ):
+                raise ConfigError(f"{names[0]} {_AVERAGE_CHANGED}")
 
     def state_dict(self) -> dict[str, Any] | None:
         """Within `evaluating`."""
@@ -151,7 +182,8 @@ class Average:
             split = self.strategy.splits.get(weight)
             shares = {key: Share(tensor, split) for key, tensor in state.items()} if split else None
             weights[self._names[weight]] = shares or state
-        return {"decay": self.decay, "steps": self._steps, "weights": weights}
+        steps = {"steps": self._steps, "warm_up_steps": self._warm_up_steps}
+        return {"decay": self.decay, **steps, "weights": weights}
 
     @torch.no_grad()
     def load_state_dict(self, state: Mapping[str, Any] | None) -> None:
@@ -159,6 +191,8 @@ class Average:
         if state is None:
             return
         self._steps = state["steps"]
+        if self.decay == state["decay"]:
+            self._warm_up_steps = state["warm_up_steps"]
         for name, saved in state["weights"].items():
             weight = self._named[name]
             if self.decay:
@@ -178,11 +212,14 @@ class Average:
 
 
 def _tables_in(module: torch.nn.Module) -> set[Tensor]:
-    """Those whose rows change only when the optimizer changes them."""
-    parts = list(module.modules())
-    shares = {part._parameters.get(SHARE) for part in parts}
-    renormed = {part._parameters.get("weight") for part in parts if getattr(part, "max_norm", None)}
-    return {each for each in (table_weights(module) | shares) - renormed if each is not None}
+    shares = {part._parameters.get(SHARE) for part in module.modules()}
+    return table_weights(module) | {each for each in shares if each is not None}
+
+
+def _renormed_in(module: torch.nn.Module) -> set[Any]:
+    """The weights of embeddings with a `max_norm`, which change whenever they are read."""
+    parts = [part for part in module.modules() if getattr(part, "max_norm", None)]
+    return {part._parameters.get("weight") for part in parts}
 
 
 def _keeps_to_rows(optimizer: Optimizer, grad: Tensor | None) -> bool:
@@ -192,8 +229,3 @@ def _keeps_to_rows(optimizer: Optimizer, grad: Tensor | None) -> bool:
     if isinstance(optimizer, LazyOptimizer):
         return not has_own_step(optimizer) and not optimizer.has_step_hooks()
     return type(optimizer) in _KEEP_TO_THE_GRADIENT
-
-
-def _share_kept(decay: float, steps: Tensor, average: Tensor) -> Tensor:
-    """Of each row's average, after that many steps."""
-    return (decay ** steps.double()).to(average.dtype).view(-1, *[1] * (average.dim() - 1))

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.errors import ConfigError
 from trainer.loop.step.optimizers import Optimizers
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.strategies import Strategy
@@ -98,9 +99,9 @@ class Freezing:
 
     def _join(self, names: list[str]) -> None:
         if left_out := self.optimizers.add_parameters(names):
-            log.warning(
-                f"{_listed(left_out)} was unfrozen but will not train, because the optimizer's "
-                "factory does not use the parameters that it is given."
+            raise ConfigError(
+                f"{_listed(left_out)} was unfrozen but would not train, because the optimizer's "
+                "factory does not use the parameters that it is given; make it use them"
             )
         self._joined.append(names)
         for name in names:

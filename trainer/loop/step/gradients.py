@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from trainer.batches import Shard
+from trainer.errors import ConfigError
 from trainer.loop.settings import Settings
+from trainer.loop.step.mean_weight import MeanWeight
 from trainer.loop.step.turns import Turn
 from trainer.loop.tally import Tally
-from trainer.notices import Notices
 from trainer.optim.base import parameters_of
 from trainer.optim.gradients import LayoutAdapter, clip_with_norm_, grad_norm, scale_grads_
 from trainer.parallel.module import at_least_one
@@ -20,7 +21,7 @@ from trainer.tables import Table
 from trainer.tasks import StepOutput
 
 _CLEARED = (
-    "The task's step clears gradients, so trainer.accumulate loses those of the earlier batches. "
+    "the task's step clears gradients, so trainer.accumulate would lose the earlier batches'. "
     "Use torch.autograd.grad in place of backward and zero_grad."
 )
 
@@ -33,8 +34,9 @@ class Gradients:
         optimizer: torch.optim.Optimizer,
         turn: Turn,
         show: Callable[[torch.optim.Optimizer], None] | None,
+        mean_weight: MeanWeight,
     ) -> None:
-        self.turn, self.show = turn, show
+        self.turn, self.show, self.mean_weight = turn, show, mean_weight
         self.strategy, self.optimizer, self.clip_norm = strategy, optimizer, settings.clip_norm
         self.adapt_layouts = LayoutAdapter(optimizer)
         self.scaler = None
@@ -43,7 +45,7 @@ class Gradients:
             self.scaler.scale(torch.zeros((), device=strategy.device))  # For a rank with no rows.
         is_rescaled = self.clip_norm is not None or self.scaler is not None
         self.must_be_written_out = settings.accumulate > 1 or is_rescaled or show is not None
-        self._notices = Notices()
+        self.divisor: Any = 1  # What the latest step's summed loss was divided by.
 
     def compute(
         self, batches: Sequence[list[Shard]], tally: Tally | None, fused: Collection[Table] = ()
@@ -57,13 +59,20 @@ class Gradients:
         divisor: Any = None
         loss_sum: Any = 0
         count: Any = 0
+        rows: int | None = None  # If they have weights.
+        is_new = tally is not None
         for number, shards in enumerate(batches, start=1):
             output = strategy.step(shards) if divisor is None else self._step_again(shards)
             own = (0, 0) if output is None else (output.loss_sum.detach(), output.count)
+            if output is not None and output.unweighted_count is not None:
+                rows = (rows or 0) + output.unweighted_count
             if divisor is None:
                 loss_sum, count = own
                 totals = strategy.all_reduce_loss(loss_sum, count)
-                divisor = at_least_one(totals[1])
+                if len(batches) == 1:
+                    divisor = self.mean_weight.divisor(totals[1], rows, is_new)
+                else:
+                    divisor = at_least_one(totals[1])
             else:
                 loss_sum, count = loss_sum + own[0], count + own[1]
             self._backward(output, divisor, parameters, number == len(batches), fused)
@@ -74,7 +83,9 @@ class Gradients:
 
         if len(batches) > 1:
             totals = strategy.all_reduce_loss(loss_sum, count)
-            scale_grads_(parameters, divisor / at_least_one(totals[1]))
+            provisional, divisor = divisor, self.mean_weight.divisor(totals[1], rows, is_new)
+            scale_grads_(parameters, provisional / divisor)
+        self.divisor = divisor
         return totals
 
     def prepare(self, tally: Tally | None) -> None:
@@ -120,7 +131,7 @@ class Gradients:
         summed = [each for each in parameters_of(self.optimizer) if each.grad is not None]
         output = self.strategy.step(shards)
         if any(each.grad is None for each in summed):
-            self._notices.warn(_CLEARED)
+            raise ConfigError(_CLEARED)
         return output
 
     def _backward(

@@ -1,7 +1,7 @@
 """Sorting parameters into an optimizer's groups, by patterns for their names."""
 
+import difflib
 import fnmatch
-import logging
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.optim import Optimizer
 
 from trainer.errors import ConfigError, suggest
 
-log = logging.getLogger("trainer")
+_SYNONYMS = {"learning_rate": "lr", "wd": "weight_decay"}
 Groups = Sequence[Mapping[str, Any]]
 
 
@@ -30,12 +30,18 @@ def check_patterns(names: Collection[str], groups: Groups) -> None:
 def check_options(optimizer: Optimizer, groups: Groups) -> None:
     """torch keeps any key in a group, and ignores those that it does not know."""
     known = getattr(optimizer, "defaults", {})
+    # Another library's optimizer may read keys that it does not declare.
+    declares_all = type(optimizer).__module__.startswith(("torch.", "trainer."))
     given = {key for group in groups for key in group}
-    for key in sorted(given - {*known, "match", "name"}):
-        log.warning(
-            f"param_groups: {key} is not an option of {type(optimizer).__name__}, which may "
-            f"ignore it. {suggest(key, known)}"
+    for key in sorted(given - {*known, "match", "name", "initial_lr"}):
+        meant = _SYNONYMS.get(key) or next(
+            iter(difflib.get_close_matches(key, known, 1, 0.8)), None
         )
+        if meant or declares_all:
+            hint = f"Did you mean {meant}?" if meant else suggest(key, known)
+            raise ConfigError(
+                f"param_groups: {key} is not an option of {type(optimizer).__name__}. {hint}"
+            )
 
 
 def group_parameters(parameters: Mapping[str, nn.Parameter], groups: Groups) -> list[Any]:

@@ -27,7 +27,7 @@ class Optimization:
         groups: Groups,
         splits: sharded.Splits,
     ) -> None:
-        self._named, self._groups, self._splits = parameters, groups, splits
+        self._named, self._groups, self.splits = parameters, groups, splits
         self._make_optimizer, self._make_schedule = make_optimizer, make_schedule
         trainable = {name: each for name, each in parameters.items() if each.requires_grad}
         self.optimizer = make_optimizer(group_parameters(trainable, groups))
@@ -51,6 +51,12 @@ class Optimization:
     @property
     def parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizer)
+
+    @property
+    def names(self) -> list[str | None]:
+        """Those of the `parameters`. A factory may have added some that the model lacks."""
+        names: dict[Tensor, str] = {each: name for name, each in self._named.items()}
+        return [names.get(each) for each in self.parameters]
 
     @property
     def lr(self) -> float:
@@ -124,7 +130,7 @@ class Optimization:
     def state_dict(self) -> dict[str, Any]:
         return {
             "step": self.steps,
-            "optimizer": sharded.with_shares(self.optimizer, self._splits),
+            "optimizer": sharded.with_shares(self.optimizer, self.splits),
             "scheduler": self.schedule.state_dict(),
             "initial_options": self._initial,
         }
@@ -134,7 +140,7 @@ class Optimization:
         old, new = state["initial_options"], self._initial
         _require_same_parts(old, new)
         self.steps = state["step"]
-        own = sharded.own_rows(state["optimizer"], self.optimizer, self._splits)
+        own = sharded.own_rows(state["optimizer"], self.optimizer, self.splits)
         self.optimizer.load_state_dict(own)
         groups = zip(self.optimizer.param_groups, old["groups"], new["groups"], strict=True)
         if self.schedule.counts_steps and old != new:

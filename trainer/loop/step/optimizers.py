@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import functools
 import logging
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -15,11 +15,13 @@ from trainer.loop.step.groups import Groups, check_patterns
 from trainer.loop.step.optimization import Optimization
 from trainer.loop.step.schedule import Schedule
 from trainer.loop.step.turns import Turn
+from trainer.optim import Adagrad, auto
+from trainer.optim.default import Suited, describe, sizes_for_adam
 from trainer.parallel.strategies import Strategy
 
 log = logging.getLogger("trainer")
 _PART = "optimization"
-_MOST_OF_THE_START = 0.25
+NAMES = "parameter_names"
 
 
 class Optimizers:
@@ -30,6 +32,7 @@ class Optimizers:
         groups: Groups,
         total_steps: int | None,
         ema_decay: float | None,
+        resumed_parts: Mapping[str, Any],
     ) -> None:
         self._turns, self._module = turns, strategy.module
         named = strategy.parameters_by_name()
@@ -42,22 +45,30 @@ class Optimizers:
             _check_patterns(turn, named)
             steps = total_steps and max(total_steps // turn.every, 1)
             schedule = functools.partial(Schedule, turn.scheduler, total_steps=steps)
-            self.by_turn[turn] = Optimization(
-                own, turn.optimizer, schedule, groups, strategy.splits
-            )
+            make: Any = turn.optimizer
+            if is_auto := getattr(make, "func", make) is auto:
+                suited = self._suited(own, resumed_parts.get(turn.named(_PART)))
+                make = functools.partial(make, suited=suited)
+            self.by_turn[turn] = Optimization(own, make, schedule, groups, strategy.splits)
+            if is_auto:
+                chosen = describe(self.by_turn[turn].optimizer)
+                log.info(f"{turn.named('optimizer').replace('_', ' ').capitalize()}: {chosen}.")
         for name, parameter in named.items():
             if parameter.requires_grad:
                 self._require_turn(name)
         self.first = self.by_turn[turns[0]]
         self.average = Average(strategy, ema_decay, [each.optimizer for each in self])
-        if ema_decay and total_steps and (left := ema_decay**total_steps) > _MOST_OF_THE_START:
-            log.warning(
-                f"With trainer.ema_decay={ema_decay}, the starting weights are still {left:.0%} of "
-                f"the average after this run's {total_steps:,} steps. Lower it, or train longer."
-            )
 
     def __iter__(self) -> Iterator[Optimization]:
         return iter(self.by_turn.values())
+
+    def _suited(self, own: Mapping[str, Tensor], resumed: Mapping[str, Any] | None) -> Suited:
+        """For `auto`. A run that began with Adagrad alone keeps to it."""
+        if resumed and resumed["initial_options"]["kinds"][0] == Adagrad.__name__:
+            return dict.fromkeys(own.values())
+        # By name, as an optimizer may get a rank's share in place of the model's parameter.
+        sizes, whole = sizes_for_adam(self._module), self._module.parameters_by_name()
+        return {each: sizes.get(whole[name]) for name, each in own.items()}
 
     def _turn_of(self, name: str) -> Turn | None:
         return next((turn for turn in self._turns if turn.matches(name)), None)
@@ -72,6 +83,11 @@ class Optimizers:
     @property
     def parameters(self) -> list[Tensor]:
         return [parameter for each in self for parameter in each.parameters]
+
+    @property
+    def by_part(self) -> dict[str, Optimization]:
+        """By their names in a checkpoint."""
+        return {turn.named(_PART): each for turn, each in self.by_turn.items()}
 
     @property
     def by_name(self) -> dict[str, Any]:
@@ -118,7 +134,7 @@ class Optimizers:
         parts: dict[str, Any] = {}
         for turn, each in self.by_turn.items():
             parts |= {turn.named(_PART): each, turn.named("optimizer_mode"): each.mode}
-        return parts | {"average": self.average}
+        return parts | {"average": self.average, NAMES: _Names(self.by_part)}
 
     def require_same(self, saved_parts: Collection[str]) -> None:
         """Or those that the checkpoint lacks would start afresh, in silence."""
@@ -130,6 +146,19 @@ class Optimizers:
                 f"the run's optimizers were {before} but are now {now}. Resume with the same, or "
                 "start a new run from these weights with checkpoint=."
             )
+
+
+class _Names:
+    """The part that says which parameter each optimizer's states are of, for a later run."""
+
+    def __init__(self, by_part: Mapping[str, Optimization]) -> None:
+        self.by_part = by_part
+
+    def state_dict(self) -> dict[str, list[str | None]]:
+        return {name: each.names for name, each in self.by_part.items()}
+
+    def load_state_dict(self, state: Any) -> None:
+        """A resume has the same parameters in the same order."""
 
 
 def _check_patterns(turn: Turn, names: Collection[str]) -> None:

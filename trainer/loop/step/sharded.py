@@ -18,8 +18,13 @@ _TORCH_NAMES = "SGD Adagrad Adam AdamW SparseAdam RMSprop Adamax NAdam RAdam Ada
 _ELEMENTWISE = (LazyOptimizer, *(getattr(torch.optim, name) for name in _TORCH_NAMES.split()))
 
 
+def is_elementwise(optimizer: Optimizer) -> bool:
+    """Whether it is known to treat each element of a weight by itself."""
+    return isinstance(optimizer, _ELEMENTWISE)
+
+
 def check_optimizer(optimizer: Optimizer, given: Iterable[Tensor]) -> None:
-    if not isinstance(optimizer, _ELEMENTWISE):
+    if not is_elementwise(optimizer):
         raise ConfigError(
             f"{type(optimizer).__name__} cannot be used with shard=, as it may need a whole "
             f"weight. Use one of trainer.optim, or torch's {_TORCH_NAMES.replace(' ', ', ')}."

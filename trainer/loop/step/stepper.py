@@ -11,11 +11,14 @@ from trainer.loop.callbacks import Callbacks
 from trainer.loop.feed import Feed
 from trainer.loop.progress import Progress
 from trainer.loop.settings import Settings
+from trainer.loop.shard_checks import require_additive_loss
 from trainer.loop.step.compiled import CompiledSteps
 from trainer.loop.step.freezing import Freezing
+from trainer.loop.step.mean_weight import MeanWeight
 from trainer.loop.step.optimizers import Optimizers
 from trainer.loop.step.update import Batches, Totals, Update
 from trainer.loop.tally import Tally
+from trainer.sparse import SparseLoader
 
 
 class Steps(NamedTuple):
@@ -43,9 +46,15 @@ class Stepper:
         )
         self.freezing = Freezing(train.strategy, optimizers)
         show = self._show_gradients if callbacks.gradient_reader else None
+        weights = train.loader.dataset.weights if isinstance(train.loader, SparseLoader) else None
+        known = None if weights is None else float(weights.mean())
         self.updates = [
-            Update(turn, optimizers, train.strategy, settings, show) for turn in optimizers.by_turn
+            Update(
+                turn, optimizers, train.strategy, settings, show, MeanWeight(train.strategy, known)
+            )
+            for turn in optimizers.by_turn
         ]
+        self._must_check_shards = settings.check_shards
 
     def _needs_general_steps(self) -> str | None:
         if reader := self.callbacks.gradient_reader:
@@ -72,6 +81,8 @@ class Stepper:
 
     def _step(self, batches: Batches, tally: Tally) -> Totals:
         self._follow_freezing()
+        if self._must_check_shards:
+            self._check_shards(batches)
         totals: Any = None
         for update in self.updates:
             if (self.progress.step + 1) % update.turn.every == 0:
@@ -81,12 +92,21 @@ class Stepper:
             self.optimizers.average.after_step()
         return totals
 
+    def _check_shards(self, batches: Batches) -> None:
+        self._must_check_shards = False
+        for update in self.updates:
+            with self.optimizers.taking(update.turn):
+                require_additive_loss(batches[0], self.train.strategy, self.train.collation())
+
     def _show_gradients(self, optimizer: Optimizer) -> None:
         event = events.Gradients(self.progress.step + 1, self.progress.epoch)
         self.callbacks.show_gradients(event, optimizer)
 
     def parts(self) -> dict[str, Any]:
         """For a snapshot. What is unfrozen has to join its optimizer before that is loaded."""
-        scalers = {update.turn.named("scaler"): update.gradients for update in self.updates}
+        of_updates: dict[str, Any] = {}
+        for update in self.updates:
+            of_updates[update.turn.named("scaler")] = update.gradients
+            of_updates[update.turn.named("mean_weight")] = update.gradients.mean_weight
         first = {"freezing": self.freezing, "compiled_steps": self.compiled}
-        return first | self.optimizers.parts() | scalers
+        return first | self.optimizers.parts() | of_updates

@@ -10,10 +10,10 @@ from trainer.errors import ConfigError
 from trainer.loop.settings import Settings
 from trainer.loop.step.fusion import fusable_tables
 from trainer.loop.step.gradients import Gradients
+from trainer.loop.step.mean_weight import MeanWeight
 from trainer.loop.step.optimizers import Optimizers
 from trainer.loop.step.turns import Turn
 from trainer.loop.tally import Tally
-from trainer.parallel.module import at_least_one
 from trainer.parallel.strategies import Strategy
 from trainer.tables import Table
 
@@ -31,12 +31,13 @@ class Update:
         strategy: Strategy,
         settings: Settings,
         show: Callable[[Any], None] | None,
+        mean_weight: MeanWeight,
     ) -> None:
         self.turn, self.strategy = turn, strategy
         self.optimizers, self.average = optimizers, optimizers.average
         self.optimization = optimizers.by_turn[turn]
         self.optimizer: Any = self.optimization.optimizer
-        self.gradients = Gradients(strategy, settings, self.optimizer, turn, show)
+        self.gradients = Gradients(strategy, settings, self.optimizer, turn, show, mean_weight)
         if self.optimization.needs_closure and self.gradients.scaler:
             raise ConfigError(f"{type(self.optimizer).__name__} cannot use trainer.precision=fp16")
         self.tables: dict[Tensor, Table] | None = None  # To fuse. None has them looked for again.
@@ -94,7 +95,7 @@ class Update:
         def closure() -> Tensor:
             loss_sum, count = self._compute(batches, None if seen else tally, {})
             seen.append((loss_sum, count))
-            return loss_sum / at_least_one(count)
+            return loss_sum / self.gradients.divisor
 
         if self.average.decay:  # It may move the weights before it calls the closure.
             self.average.before_update(self.optimizer, None)

@@ -71,6 +71,10 @@ class Strategy(abc.ABC):
     def predict(self, shards: Sequence[Shard]) -> Any:
         """The task's predictions for this process's shards, or None if it has none."""
 
+    def calls_own_collectives(self, batch: Any) -> bool:
+        """Whether the step calls any but `all_gather`. All ranks have to give the same batch."""
+        return False
+
     # Gradients
 
     @abc.abstractmethod

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from trainer.batches import Joiner, Shard
-from trainer.notices import Notices
 from trainer.parallel import lazy_modules
-from trainer.parallel.data_parallel import Call, DataParallel
+from trainer.parallel.data_parallel import DataParallel
+from trainer.parallel.gathering import ReplicaGather
 from trainer.parallel.module import ModelWithTask, merge
 from trainer.parallel.strategies.base import Options, Strategy, run_backward
 from trainer.placement import place, resolve_device_ids
@@ -33,7 +33,7 @@ class DataParallelStrategy(Strategy):
         super().__init__(place(module, devices[0]), devices, options)
         ids = [device.index for device in devices]
         self.wrapper = DataParallel(module, ids) if len(devices) > 1 else None
-        self._notices = Notices()
+        self._lists_seen: set[int | None] = set()
 
     @staticmethod
     def choose_devices(device_ids: Sequence[int] | None) -> list[torch.device]:
@@ -56,17 +56,17 @@ class DataParallelStrategy(Strategy):
     def step(self, shards: Sequence[Shard]) -> StepOutput:
         if self.wrapper is None:
             return self.module.forward(shards[0].moved())
-        outputs = self.wrapper.run_calls(_calls(shards))
+        outputs = _run_replicas(self.wrapper, shards)
         return merge(outputs, self._joiner(shards))
 
     def predict(self, shards: Sequence[Shard]) -> Any:
         if self.wrapper is None:
             return self.module.forward(shards[0].moved(), predict=True)
-        outputs = self.wrapper.run_calls(_calls(shards, predict=True))
+        outputs = _run_replicas(self.wrapper, shards, predict=True)
         return self._joiner(shards).join(outputs)
 
     def _joiner(self, shards: Sequence[Shard]) -> Joiner:
-        return Joiner(self.device, rows=[shard.rows for shard in shards], notices=self._notices)
+        return Joiner(self.device, rows=[shard.rows for shard in shards], seen=self._lists_seen)
 
     def backward(
         self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
@@ -99,5 +99,6 @@ class DataParallelStrategy(Strategy):
         return contextlib.nullcontext()
 
 
-def _calls(shards: Sequence[Shard], **options: Any) -> dict[torch.device, Call]:
-    return {shard.device: ((shard.moved(),), options) for shard in shards}
+def _run_replicas(wrapper: DataParallel, shards: Sequence[Shard], **options: Any) -> list[Any]:
+    calls = {shard.device: ((shard.moved(),), options) for shard in shards}
+    return wrapper.run_calls(calls, ReplicaGather(list(calls)).run)

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch.nn.parameter import is_lazy
 
 from trainer.batches import Shard
 from trainer.parallel import lazy_modules, slurm
+from trainer.parallel.gathering import gather_among_ranks, gathering_with
+from trainer.parallel.idle_ranks import Collectives, CollectiveWatch, without_rows
 from trainer.parallel.launcher import as_duration, join, rank_device
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.rank_zero import Watchdog, refusing_collectives
@@ -24,7 +26,8 @@ from trainer.tasks import StepOutput
 
 class DistributedStrategy(Strategy):
     is_distributed = True
-    may_idle_devices = False  # A rank that sat out would miss any collective in the task's step.
+    may_idle_devices = False  # A rank with no rows may have to run the step all the same.
+    _needs_every_rank = False  # Whether it always has to.
 
     def __init__(
         self, module: ModelWithTask, devices: Sequence[torch.device], options: Options
@@ -37,6 +40,8 @@ class DistributedStrategy(Strategy):
         if "gloo" not in dist.get_backend():
             self.hosts = dist.new_group(backend="gloo", timeout=as_duration(options.timeout))
         self._watchdog = Watchdog()
+        self._collectives: dict[Any, Collectives] = {}  # By the kind of step, and the modes.
+        self._idle_loss: Tensor | None = None
         self._place()
 
     def _place(self) -> None:
@@ -78,11 +83,61 @@ class DistributedStrategy(Strategy):
         return self._call(shards, predict=True)
 
     def _call(self, shards: Sequence[Shard], predict: bool) -> Any:
-        return self.module(shards[0].moved(), predict) if shards else None
+        self._idle_loss = None
+        stand_in = self._stand_in(shards, predict) if getattr(shards, "leaves_idle", False) else []
+        if shards or not stand_in:
+            return self._run(shards, predict)
+        try:
+            output = self._run(stand_in, predict, has_rows=False)
+        except Exception as error:
+            error.add_note(
+                "This rank had no rows of a short batch, and ran the step to answer its "
+                "collectives. If the step cannot take an empty batch, set data.drop_last=true."
+            )
+            raise
+        if not predict and output.loss_sum.requires_grad:
+            self._idle_loss = output.loss_sum * 0  # The backward pass may have collectives too.
+        return None
+
+    def _run(self, shards: Sequence[Shard], predict: bool, has_rows: bool = True) -> Any:
+        if not shards:
+            return None
+        gather = functools.partial(gather_among_ranks, hosts=self.hosts, has_rows=has_rows)
+        with gathering_with(gather):
+            return self.module(shards[0].moved(), predict)
+
+    def _stand_in(self, shards: Sequence[Shard], predict: bool) -> list[Shard]:
+        """What a rank with no rows is to run, if anything. All ranks have to call this."""
+        borrow = functools.cache(
+            lambda: self.broadcast_object(shards[0].moved() if self.rank == 0 else None)
+        )
+        collectives = self._collectives_in(borrow, predict)
+        if collectives == Collectives.OWN:
+            return [Shard(without_rows(borrow()), self.device)]
+        is_needed = collectives == Collectives.GATHER or self._needs_every_rank
+        return [Shard(borrow(), self.device)] if is_needed else []
+
+    def calls_own_collectives(self, batch: Any) -> bool:
+        return self._collectives_in(lambda: batch, predict=False) == Collectives.OWN
+
+    def _collectives_in(self, batch: Callable[[], Any], predict: bool) -> Collectives:
+        """Found by a trial, in which every rank runs the same batch."""
+        module = self.module
+        if module.is_bundled:
+            return Collectives.NONE
+        kind = predict, module.step_name, *(part.training for part in module.modules())
+        if kind not in self._collectives:
+            shards = [Shard(batch(), self.device)]
+            with module.trial(self.devices), CollectiveWatch() as watch:
+                self._run(shards, predict)
+            self._collectives[kind] = Collectives(self.all_reduce_max(watch.seen))
+        return self._collectives[kind]
 
     def backward(
         self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
     ) -> None:
+        idle_loss, self._idle_loss = self._idle_loss, None
+        loss_sum = idle_loss if loss_sum is None else loss_sum
         # torch's engines take the mean over ranks, and not the sum.
         run = functools.partial(run_backward, divisor=divisor / self.world_size)
         if self.world_size > 1:

@@ -14,7 +14,6 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 
-from trainer.batches import Shard
 from trainer.errors import ConfigError
 from trainer.parallel import lazy_modules
 from trainer.parallel.blocks import choose_blocks
@@ -29,6 +28,8 @@ from trainer.tables.sharded import END, require_no_hooks
 
 @final
 class FullyShardedStrategy(ShardedTablesStrategy):
+    _needs_every_rank = True  # FSDP2 gathers each block from all of them.
+
     def _place(self) -> None:
         module = self.module
         if names := list(lazy_modules.uninitialized(module)):
@@ -64,7 +65,6 @@ class FullyShardedStrategy(ShardedTablesStrategy):
         for parameter in filter(is_distributed, module.parameters()):
             plain = self._plain[parameter] = nn.Parameter(local(parameter), False)
             self.splits[plain] = Split(BLOCKS, len(parameter), self.rank, self.world_size)
-        self._idle_loss: Tensor | None = None
 
     def _meet(self, point: int, *_: Any) -> None:
         self._lookups.meet(point)
@@ -79,24 +79,9 @@ class FullyShardedStrategy(ShardedTablesStrategy):
             plain.data = local(parameter)  # Loading may have given it new memory.
             plain.requires_grad = parameter.requires_grad
 
-    def _call(self, shards: Sequence[Shard], predict: bool) -> Any:
-        """Every rank has to run every block, so one with no rows runs rank 0's, for nothing."""
-        self._idle_loss = None
-        if not self.all_reduce_max(int(not shards)):
-            return super()._call(shards, predict)
-        borrowed = self.broadcast_object(shards[0].moved() if self.rank == 0 else None)
-        output = super()._call(shards or [Shard(borrowed, self.device)], predict)
-        if shards:
-            return output
-        if not predict and torch.is_grad_enabled():
-            self._idle_loss = output.loss_sum * 0
-        return None
-
     def backward(
         self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
     ) -> None:
-        idle_loss, self._idle_loss = self._idle_loss, None
-        loss_sum = idle_loss if loss_sum is None else loss_sum
         try:
             super().backward(loss_sum, divisor, parameters, is_last)
         except NotImplementedError as error:

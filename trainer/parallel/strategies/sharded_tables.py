@@ -36,9 +36,9 @@ class ShardedTablesStrategy(DistributedStrategy):
         self._lookups = Lookups(lambda: self.hosts)
         self.splits |= shard_tables(self.module, self.device, self._lookups, self.hosts)
 
-    def _call(self, shards: Sequence[Shard], predict: bool) -> Any:
+    def _run(self, shards: Sequence[Shard], predict: bool, has_rows: bool = True) -> Any:
         with self._lookups.serving():
-            return super()._call(shards, predict)
+            return super()._run(shards, predict, has_rows)
 
     def _dry_run(self, shards: Sequence[Shard], predict: bool) -> None:
         with self._lookups.serving():

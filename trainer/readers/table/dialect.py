@@ -26,7 +26,7 @@ class Dialect:
     separator: str | None
     quote: str | None
     usual_separator: str | None = None  # That of the training file.
-    keeps_backslashes: bool = False  # Where they escape nothing, as in Spark's and R's files.
+    keeps_backslashes: bool = True  # Where they escape nothing, as in Spark's and R's files.
 
 
 def usual_separator(path: Path, head: str, dialect: Dialect, needed: list[str]) -> str | None:

@@ -33,7 +33,7 @@ class Drift:
         self._shifts: dict[str, float] = {}
 
     def note(self, column: str, seen: Seen, usually_empty: float | None) -> None:
-        """An older checkpoint lacks the usual share, so there only a wholly empty column counts."""
+        """Where the usual share is not known, only a wholly empty column counts."""
         self._unseen[column] = min(seen.unseen, self._unseen.get(column, seen.unseen))
         is_wholly_empty = seen.empty == self.rows and usually_empty != 1
         has_grown = usually_empty is not None and (

@@ -33,7 +33,6 @@ class Encoding:
 
     hash_features: int | None
     by_field: bool
-    rules: int
     numbers: list[Numeric] = dataclasses.field(default_factory=list)
     buckets: list[Buckets] = dataclasses.field(default_factory=list)
     terms: list[Terms] = dataclasses.field(default_factory=list)
@@ -90,7 +89,7 @@ class Encoding:
                 buckets.fit(training, decimal, bucket_count)
                 report(next(done))
             for each, share in zip(analyzers, self._shares(len(analyzers)), strict=True):
-                self.terms.append(new_terms(*each, share, self.rules))
+                self.terms.append(new_terms(*each, share))
             fitted = map_columns(
                 lambda t: t.fit(training, min_count), self.terms, rows=training.rows
             )
@@ -193,10 +192,10 @@ class Encoding:
         }
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any], hash_features: int | None, rules: int) -> Self:
-        encoding = cls(hash_features, state.get("by_field", False), rules)
+    def from_state(cls, state: Mapping[str, Any], hash_features: int | None) -> Self:
+        encoding = cls(hash_features, state["by_field"])
         encoding.numbers = [Numeric(**item) for item in state["numeric"]]
-        encoding.buckets = [Buckets(**item) for item in state.get("buckets", ())]
+        encoding.buckets = [Buckets(**item) for item in state["buckets"]]
         for item, share in zip(state["terms"], encoding._shares(len(state["terms"])), strict=True):
-            encoding.terms.append(Terms.from_state(item, share, rules))
+            encoding.terms.append(Terms.from_state(item, share))
         return encoding

@@ -12,7 +12,7 @@ import numpy as np
 
 from trainer.readers.labels import CODE, MISSING
 from trainer.readers.table.cells import Table, Training
-from trainer.readers.table.values import NO_NUMBER, is_infinite, is_number, list_items, marks
+from trainer.readers.table.values import NO_NUMBER, is_infinite, is_number, list_items
 
 log = logging.getLogger("trainer")
 
@@ -36,30 +36,28 @@ _FEWEST_TO_COUNT = 10  # Fewer numbers in a row may well be a coincidence.
 
 
 class Column:
-    def __init__(self, training: Training, name: str, decimal: str, rules: int) -> None:
-        self.table, self.name, self.decimal, self.rules = training.table, name, decimal, rules
-        self.counts = _count_cells(training, name, _MOST_TEXTS if rules > 1 else training.rows)
+    def __init__(self, training: Training, name: str, decimal: str) -> None:
+        self.table, self.name, self.decimal = training.table, name, decimal
+        self.counts = _count_cells(training, name, _MOST_TEXTS)
         self.filled = {c: n for c, n in self.counts.items() if c.casefold() not in NO_NUMBER}
 
     def infer_role(self) -> str:
-        role = self._role_by_cells(self.rules)
+        role = self._role_by_cells()
         if role == "ignore":
             return role
         if kind := self._unfit_kind():
-            if self.rules > 1:
-                fitting = "multi" if self._share(lambda cell: cell[0] == "[") > 0.9 else role
-                self._warn(f"holds {kind}, so it is left out. To use it all the same", fitting)
-                return "ignore"
-            self._warn(f"holds {kind}, and is read as {role}. To leave it out", "ignore")
-        elif role == "numeric":
+            fitting = "multi" if self._share(lambda cell: cell[0] == "[") > 0.9 else role
+            self._warn(f"holds {kind}, so it is left out. To use it all the same", fitting)
+            return "ignore"
+        if role == "numeric":
             self._doubt_numbers()
         elif role == "categorical":
             self._doubt_categories()
         return role
 
-    def _role_by_cells(self, rules: int) -> str:
+    def _role_by_cells(self) -> str:
         counts = {c: n for c, n in self.counts.items() if c.casefold() not in MISSING}
-        if rules > 1 and self._are_numbers(self.filled, or_infinite=True):
+        if self._are_numbers(self.filled, or_infinite=True):
             # One number and blanks are a flag. As a number, every row would take the mean.
             is_a_flag = len(self.filled) == 1 < len(self.counts)
             return "categorical" if is_a_flag else "numeric"
@@ -176,20 +174,13 @@ def _has_odd_case(cell: str) -> bool:
     return not is_ordinary or any(map(str.isdigit, cell))
 
 
-def warn_of_script(table: Table, name: str, rules: int, has_characters: bool) -> None:
+def warn_of_script(table: Table, name: str, has_characters: bool) -> None:
     """Of text whose words would not be found."""
     sample = list(itertools.islice(table.cells(name), 1000))
     if not has_characters and sum(bool(_UNSPACED.search(c)) for c in sample) > len(sample) / 5:
         log.warning(
             f"{table.name}: the column {name!r} seems to be written without spaces, so it has no "
             "words to go by. Add 'data.char_ngrams=[1,3]'"
-        )
-    elif (
-        rules == 1 and sum(bool(re.search(rf"\w[{marks()}]", c)) for c in sample) > len(sample) / 5
-    ):
-        log.warning(
-            f"{table.name}: the words in {name!r} are cut at their vowel signs. For a new model, "
-            "set data.rules=2"
         )
 
 

@@ -70,7 +70,6 @@ class TableReader(Reader):
         hash_features: int | None = None,
         roles: Mapping[str, str] | None = None,
         classes: Sequence[Any] | None = None,
-        rules: int = 1,
         weight: str | None = None,
         group: str | None = None,
         keep: Sequence[str] | None = None,
@@ -78,7 +77,7 @@ class TableReader(Reader):
         list_separator: str | None = None,
         by_field: bool = False,
     ) -> None:
-        super().__init__(labels, weighting, hash_features, classes, rules)
+        super().__init__(labels, weighting, hash_features, classes)
         require_extra("tables", "data=table", "duckdb", "pyarrow", "scikit-learn")
         self.label = options.name("label", label)
         self.weight, self.group = options.name("weight", weight), options.name("group", group)
@@ -107,8 +106,9 @@ class TableReader(Reader):
             )
         self._buckets = options.whole_number("buckets", buckets, 2, MAX_BUCKETS) or 2
         self._list_separator = options.character("list_separator", list_separator)
-        self._encoding = Encoding(self.hash_features, bool(by_field), self.rules)
+        self._encoding = Encoding(self.hash_features, bool(by_field))
         self._training_separator: str | None = None
+        self._joins_parquet_lists = False  # With `label_separator`. Otherwise they become JSON.
         self._optional: list[str] = []  # Columns that further training has gone without.
         self._notices = Notices()
         self._drifted: set[tuple[str, str]] = set()
@@ -160,6 +160,8 @@ class TableReader(Reader):
 
     def _fit(self, files: list[Path], split: SplitOnce) -> tuple[SparseRows, Labels]:
         self._training_separator, self._optional = None, []
+        self._dialect = dataclasses.replace(self._dialect, keeps_backslashes=True)
+        self._joins_parquet_lists = False
         table = self._open(files, self._roles.listed, labelled=True)
         self._training_separator = table.parts[0].separator
         inference.warn_of_partitions(table)
@@ -181,8 +183,8 @@ class TableReader(Reader):
 
     def _fit_encoding(self, training: Training) -> None:
         keyed = {"label": self.label} | ({"weight": self.weight} if self.weight else {})
-        roles = self._roles.assign(training, keyed, self.group, self._decimal, self.rules)
-        encoding = Encoding(self.hash_features, self._encoding.by_field, self.rules)
+        roles = self._roles.assign(training, keyed, self.group, self._decimal)
+        encoding = Encoding(self.hash_features, self._encoding.by_field)
         encoding.numbers = [Numeric(name) for name in roles["numeric"]]
         encoding.numbers += [Numeric(name, is_log=True) for name in roles["log"]]
         encoding.buckets = [Buckets(name) for name in roles["buckets"]]
@@ -196,7 +198,7 @@ class TableReader(Reader):
             (name, each) for role in by_role for name in roles[role] for each in by_role[role]
         ]
         for name in roles["text"]:
-            inference.warn_of_script(training.table, name, self.rules, "char_wb" in self._analyzers)
+            inference.warn_of_script(training.table, name, "char_wb" in self._analyzers)
         for name in () if self._list_separator else roles["multi"]:
             inference.warn_of_unsplit_lists(training.table, name)
         encoding.fit(training, analyzers, self._decimal, self._min_count, self._buckets)
@@ -205,6 +207,18 @@ class TableReader(Reader):
     def _read(self, files: list[Path], labelled: bool) -> tuple[SparseRows, Labels | None]:
         table = self._open_later(files, labelled)
         return self._features(table), self._labels(table) if labelled else None
+
+    def _read_again(self, files: list[Path]) -> tuple[SparseRows, Labels]:
+        # Opened as `_fit` opened it, so that the cache has it already.
+        separator, self._training_separator = self._training_separator, None
+        table = self._open(files, self._roles.listed, labelled=True)
+        self._training_separator = separator
+        rows = self._encoding.encode(table, self._decimal, self._optional, None)
+        return rows, self._labels(table, is_training=True)
+
+    @property
+    def can_grow(self) -> bool:
+        return True
 
     def _read_further(self, files: list[Path]) -> tuple[SparseRows, Labels]:
         table = self._open_further(files)
@@ -263,6 +277,8 @@ class TableReader(Reader):
         return {
             "label": self.label,
             "separator": self._training_separator,
+            "keeps_backslashes": self._dialect.keeps_backslashes,
+            "joins_parquet_lists": self._joins_parquet_lists,
             "optional": list(self._optional),
             **self._encoding.state(),
         }
@@ -270,8 +286,12 @@ class TableReader(Reader):
     def _load_state(self, state: Mapping[str, Any]) -> None:
         self.label = self.label or state["label"]
         self._training_separator = options.character("separator", state["separator"])
-        self._optional = list(state.get("optional", ()))
-        self._encoding = Encoding.from_state(state, self.hash_features, self.rules)
+        self._optional = list(state["optional"])
+        self._dialect = dataclasses.replace(
+            self._dialect, keeps_backslashes=state["keeps_backslashes"]
+        )
+        self._joins_parquet_lists = state["joins_parquet_lists"]
+        self._encoding = Encoding.from_state(state, self.hash_features)
         if self._encoding.width != self.width:
             raise ValueError(f"the encoders give {self._encoding.width} columns, not {self.width}")
 
@@ -280,14 +300,10 @@ class TableReader(Reader):
         return self._open(files, needed, labelled)
 
     def _open(self, files: list[Path], needed: list[str], labelled: bool) -> Table:
-        dialect = dataclasses.replace(
-            self._dialect,
-            usual_separator=self._training_separator,
-            keeps_backslashes=self.rules > 1,
-        )
+        dialect = dataclasses.replace(self._dialect, usual_separator=self._training_separator)
         wanted = Wanted(self.label, needed, labelled)
         # What joins a Parquet list's items, if it is not to be JSON; and the decimal mark.
-        marks = (self._label_separator, ".") if self.rules == 1 else (None, self._decimal)
+        marks = (self._label_separator, ".") if self._joins_parquet_lists else (None, self._decimal)
 
         def parse(path: Path, sink: Sink) -> None:
             if path.suffix.lower() in (".parquet", ".pq"):
@@ -299,7 +315,12 @@ class TableReader(Reader):
 
     def _labels(self, table: Table, is_training: bool = False) -> Labels:
         labels = targets.read_labels(
-            table, self.label, self.labels, self._label_separator, self._decimal, self.rules
+            table,
+            self.label,
+            self.labels,
+            self._label_separator,
+            self._decimal,
+            self.parses_label_lists,
         )
         if self.weight and (is_training or any(part.has(self.weight) for part in table.parts)):
             labels.weights = targets.read_weights(table, self.weight, self._decimal)

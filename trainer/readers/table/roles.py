@@ -30,7 +30,7 @@ class Roles:
                 raise ConfigError(f"data.roles.{pattern} is {role!r}. {suggest(str(role), ROLES)}")
 
     def assign(
-        self, training: Training, keyed: Mapping[str, str], group: str, decimal: str, rules: int
+        self, training: Training, keyed: Mapping[str, str], group: str, decimal: str
     ) -> dict[str, list[str]]:
         """The columns of each role. The `keyed` ones have none, and `group` only if it is given."""
         table = training.table
@@ -45,7 +45,7 @@ class Roles:
             if role is None:
                 role = "ignore"
                 if name and not self.listed:  # A column with no name is usually row numbers.
-                    role = Column(training, name, decimal, rules).infer_role()
+                    role = Column(training, name, decimal).infer_role()
                 inferred[role].append(name)
             roles[role].append(name)
         self._tell(table, inferred)

@@ -8,7 +8,7 @@ import numpy as np
 from trainer.errors import DataError
 from trainer.readers.columns import take_rows
 from trainer.readers.files import shorten
-from trainer.readers.labels import REAL_KINDS, Labels, as_numbers, warn_of_misread_sets
+from trainer.readers.labels import REAL_KINDS, Labels, as_numbers
 from trainer.readers.table.cells import Block, Table
 from trainer.readers.table.values import NULLS, categories
 from trainer.sparse.dataset import FLOAT32_MAX
@@ -17,7 +17,7 @@ _RATE = re.compile(r"[01],[0-9]+(?:[eE]-[0-9]+)?")
 
 
 def read_labels(
-    table: Table, column: str, kind: str, separator: str, decimal: str, rules: int
+    table: Table, column: str, kind: str, separator: str, decimal: str, parses_lists: bool
 ) -> Labels:
     parts: list[Labels] = []  # Of each block's distinct texts, from which the rows pick.
     picks, count = np.empty(len(table), np.int64), 0
@@ -31,9 +31,7 @@ def read_labels(
                 texts = [text.translate(str.maketrans(",.", ".,")) for text in texts]
         elif kind == "classes" and decimal == ",":
             texts = [text.replace(",", ".") if _RATE.fullmatch(text) else text for text in texts]
-        if rules == 1 and not parts:
-            warn_of_misread_sets(texts, between, table.name)
-        labels = Labels.from_cells(texts, between, table.name, block.locate, rules)
+        labels = Labels.from_cells(texts, between, table.name, block.locate, parses_lists)
         if kind in REAL_KINDS and np.isfinite(numbers := as_numbers(labels)).all():
             labels = dataclasses.replace(labels, values=numbers, texts=None)  # They take less room.
         picks[block.rows] = cells.codes + np.int64(count)
@@ -72,7 +70,7 @@ def read_groups(table: Table, column: str) -> np.ndarray:
     groups = []
     for block in table.blocks:
         cells = block.cells(column)
-        names = categories(cells.strings, is_exact=True, rules=2)
+        names = categories(cells.strings, is_exact=True)
         if missing := [code for code, name in enumerate(names) if name.casefold() in NULLS]:
             raise DataError(
                 f"{block.locate_text(cells, missing[0])}: the row has no group in {column!r}; "

@@ -29,13 +29,15 @@ class Analyzer(NamedTuple):
     name: str  # "category", "id", "multi", "word" or "char_wb".
     sizes: Sequence[int] = (1, 1)  # The shortest and longest n-gram.
     separator: str | None = None  # Of a list's items.
+    keeps_marks: bool = True  # Whether vowel signs and accents belong to a word.
+    respells: bool = True  # Whether a category has one spelling for all writers.
 
 
 class Terms(abc.ABC):
     """With `buckets`, terms are hashed to that many columns and no vocabulary is kept."""
 
-    def __init__(self, column: str, analyzer: Analyzer, buckets: int | None, rules: int) -> None:
-        self.column, self.analyzer, self.buckets, self.rules = column, analyzer, buckets, rules
+    def __init__(self, column: str, analyzer: Analyzer, buckets: int | None) -> None:
+        self.column, self.analyzer, self.buckets = column, analyzer, buckets
         self.is_text = analyzer.name in ("word", "char_wb")
         self.vocabulary: list[str] = []
         self.empty: float | None = None  # The share of training rows that have no value.
@@ -76,7 +78,7 @@ class Terms(abc.ABC):
                 self._add_terms(noting_nulls(), training.rows, min_count), training.rows
             )
         self.empty = nulls.total() / training.rows
-        self.nulls = [null for null, _ in nulls.most_common()] if self.rules > 1 else []
+        self.nulls = [null for null, _ in nulls.most_common()]
         return doubt
 
     def grow(self, training: Training, min_count: int) -> None:
@@ -204,6 +206,8 @@ class Terms(abc.ABC):
             "analyzer": self.analyzer.name,
             "sizes": list(self.analyzer.sizes),
             "separator": self.analyzer.separator,
+            "keeps_marks": self.analyzer.keeps_marks,
+            "respells": self.analyzer.respells,
             "vocabulary": list(self.vocabulary),
             "weighting": self._weighting.state(),
             "empty": self.empty,
@@ -212,13 +216,13 @@ class Terms(abc.ABC):
         }
 
     @staticmethod
-    def from_state(state: Mapping[str, Any], buckets: int | None, rules: int) -> "Terms":
-        analyzer = Analyzer(state["analyzer"], state["sizes"], state.get("separator"))
-        terms = new_terms(state["column"], analyzer, buckets, rules)
+    def from_state(state: Mapping[str, Any], buckets: int | None) -> "Terms":
+        analyzer = Analyzer(state["analyzer"], *(state[name] for name in Analyzer._fields[1:]))
+        terms = new_terms(state["column"], analyzer, buckets)
         terms.vocabulary = list(state["vocabulary"])
         terms._weighting = Weighting.from_state(state["weighting"], terms.width)
-        terms.empty, terms.nulls = state.get("empty"), list(state.get("nulls", ()))
-        if (used := state.get("used_buckets")) is not None:
+        terms.empty, terms.nulls = state["empty"], list(state["nulls"])
+        if (used := state["used_buckets"]) is not None:
             terms.used_buckets = used.numpy(force=True)
         return terms
 
@@ -236,7 +240,7 @@ class Categories(Terms):
         is_exact = self.analyzer.name == "id"
         if len(texts) > FEW_TEXTS and (codes := texts.codes if is_exact else texts.folded_codes):
             return codes
-        return Packed.of(values.categories(texts.strings, is_exact, self.rules))
+        return Packed.of(values.categories(texts.strings, is_exact, self.analyzer.respells))
 
 
 class Bags(Terms):
@@ -245,7 +249,9 @@ class Bags(Terms):
     @functools.cached_property
     def _split(self) -> Callable[[str], list[str]]:
         if self.is_text:
-            return values.splitter(self.analyzer.name, self.analyzer.sizes, self.rules)
+            return values.splitter(
+                self.analyzer.name, self.analyzer.sizes, self.analyzer.keeps_marks
+            )
         return functools.partial(values.list_items, separator=self.analyzer.separator)
 
     def _terms_with_rows(self, counted: Counted) -> Iterator[tuple[Packed, np.ndarray]]:
@@ -273,9 +279,9 @@ class Bags(Terms):
         return sum_repeats(*drop_negative_columns(np.cumsum(lengths), every, ones), self.width)
 
 
-def new_terms(column: str, analyzer: Analyzer, buckets: int | None, rules: int) -> Terms:
+def new_terms(column: str, analyzer: Analyzer, buckets: int | None) -> Terms:
     kind = Categories if analyzer.name in ("category", "id") else Bags
-    return kind(column, analyzer, buckets, rules)
+    return kind(column, analyzer, buckets)
 
 
 def _nulls_in(texts: Texts) -> dict[int, str]:

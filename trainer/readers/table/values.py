@@ -55,14 +55,17 @@ def read_numbers(cells: list[str], decimal: str) -> np.ndarray:
     return np.array([math.inf if each is None else each for each in numbers], np.float64)
 
 
-def categories(cells: list[str], is_exact: bool, rules: int) -> list[str]:
-    """Each cell's category, which is empty if it has none."""
-    return [_category(cell, is_exact, rules) for cell in cells]
+def categories(cells: list[str], is_exact: bool, respells: bool = True) -> list[str]:
+    """Each cell's category, which is empty if it has none.
+
+    With `respells`, truth values, powers of ten and times get one spelling for all writers.
+    """
+    return [_category(cell, is_exact, respells) for cell in cells]
 
 
 def list_items(cell: str, separator: str | None) -> list[str]:
     """A list's distinct categories."""
-    items = categories(split_items(cell, separator or ",;|"), is_exact=False, rules=2)
+    items = categories(split_items(cell, separator or ",;|"), is_exact=False)
     return list(dict.fromkeys(filter(None, items)))
 
 
@@ -70,12 +73,12 @@ def fold(cell: str) -> str:
     return unicodedata.normalize("NFKC", cell).casefold()
 
 
-def splitter(analyzer: str, sizes: Sequence[int], rules: int) -> Callable[[str], list[str]]:
+def splitter(analyzer: str, sizes: Sequence[int], keeps_marks: bool) -> Callable[[str], list[str]]:
     """A function from a text to its words, or to its runs of characters."""
     from sklearn.feature_extraction.text import CountVectorizer
 
     # Spelled out, so that a saved model outlives a change in scikit-learn's defaults.
-    words = r"\b\w\w+\b" if rules == 1 else rf"\w[\w{marks()}]+"
+    words = rf"\w[\w{marks() if keeps_marks else ''}]+"
     return CountVectorizer(
         analyzer=analyzer,
         ngram_range=tuple(sizes),
@@ -93,16 +96,16 @@ def marks() -> str:
     return without_selectors + "\N{ZERO WIDTH NON-JOINER}\N{ZERO WIDTH JOINER}"
 
 
-def _category(cell: str, is_exact: bool, rules: int) -> str:
-    if rules > 1 and cell.casefold() in _NAMED_NUMBERS:
+def _category(cell: str, is_exact: bool, respells: bool) -> str:
+    if respells and cell.casefold() in _NAMED_NUMBERS:
         return cell.casefold()
     if cell.isascii() and cell.isalnum():
         return cell if is_exact else cell.lower()
     if _POINT_ZERO.fullmatch(cell):  # As pandas saves whole numbers when some are missing.
         return cell.partition(".")[0]
-    if rules > 1 and _POWER_OF_TEN.fullmatch(cell):  # R saves 100000 as 1e+05.
+    if respells and _POWER_OF_TEN.fullmatch(cell):  # R saves 100000 as 1e+05.
         return str(int(Decimal(cell)))
-    if rules > 1 and (moment := _MOMENT.fullmatch(cell)):
+    if respells and (moment := _MOMENT.fullmatch(cell)):
         return _plain_moment(**moment.groupdict(""))
     return cell if is_exact else " ".join(fold(cell).split())
 

@@ -9,6 +9,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -52,6 +53,10 @@ def _restore_at_exit(stack: contextlib.ExitStack, value: Any, seen: set[int]) ->
     if type(value) in (Tensor, nn.Parameter):
         if value.layout == torch.strided and not value.is_meta and value.numel() <= _MOST_ELEMENTS:
             _restore_values_at_exit(stack, value)
+    elif isinstance(value, torch.Generator):
+        stack.callback(value.set_state, value.get_state())
+    elif isinstance(value, np.random.Generator):
+        stack.callback(setattr, value.bit_generator, "state", value.bit_generator.state)
     elif type(value) in _CONTAINERS:
         stack.callback(_refill, value, copy.copy(value))
         for item in value.values() if isinstance(value, dict) else value:

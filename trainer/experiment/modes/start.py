@@ -1,0 +1,107 @@
+"""What a training run starts from: its data, its model, and what a checkpoint gives them."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from torch import nn
+
+from trainer.errors import CheckpointError, ConfigError
+from trainer.experiment import warm_start
+from trainer.experiment.data import Datasets, summary
+from trainer.experiment.growth import Growth
+from trainer.experiment.models import Sizes, build_model, wanted_sizes
+from trainer.experiment.modes.job import Job
+from trainer.experiment.origin import Origin
+from trainer.experiment.room import require_room
+from trainer.loop import Trainer
+from trainer.loop.state.parts import Weights
+from trainer.loop.step.carrying import Carried
+from trainer.readers import TorchData
+
+log = logging.getLogger("trainer")
+
+
+@dataclasses.dataclass
+class Start:
+    data: Datasets
+    datasets: dict[str, Any]  # By their keys under `data`.
+    sizes: Sizes
+    model: nn.Module
+    growth: Growth | None
+    checkpoint: Mapping[str, Any] | None = None  # The content of the one to train further.
+    keeps_meaning: bool = True  # Whether its features and outputs are still what they were.
+
+    def load_weights(self) -> None:
+        if self.checkpoint is not None:
+            weights, saved = Weights(self.model), self.checkpoint["model"]
+            weights.load_state_dict(self.growth.widen(saved, weights) if self.growth else saved)
+
+    def hand_over(self, trainer: Trainer) -> None:
+        """Give it the optimizer's state, and let go of the checkpoint."""
+        if self.checkpoint is not None and self.keeps_meaning:
+            trainer.carried = Carried.from_checkpoint(
+                self.checkpoint, self.growth.fill if self.growth else None
+            )
+        self.checkpoint = None
+
+
+def prepare(job: Job, origin: Origin | None) -> Start:
+    config, encoding = job.config, warm_start.encoding_to_keep(job.config, origin)
+    if encoding is None and config.data.grow:
+        raise ConfigError(
+            "data.grow=true needs a checkpoint that was trained on a file of the same format"
+        )
+    if origin is None or origin.is_resumed:
+        start = _read_and_build(job, encoding, grow=False)
+        if origin and isinstance(reader := start.data.reader, TorchData):
+            _require_same_classes(origin.summary.get("reader", {}).get("classes"), reader.classes)
+        return start
+
+    checkpoint = job.read_checkpoint("model")
+    start = _read_and_build(job, encoding, config.data.grow)
+    if start.growth and (why := start.growth.obstacle(checkpoint["model"], Weights(start.model))):
+        news = f"the data has {start.growth.width - len(start.growth.moved):,} new features"
+        if config.data.grow:
+            raise CheckpointError(f"{news}, but data.grow cannot give them to the model: {why}.")
+        log.info(f"Though {news}, the model gets no rows for them, as {why}.")
+        start = _read_and_build(job, encoding, grow=False)
+    start.checkpoint, reader = checkpoint, start.data.reader
+    if encoding is None:
+        start.keeps_meaning = warm_start.keeps_meaning(reader, origin)
+    else:
+        start.keeps_meaning = not reader.has_new_labels
+    return start
+
+
+def _read_and_build(job: Job, encoding: Mapping[str, Any] | None, grow: bool | None) -> Start:
+    """A `grow` of None adds new features if the model takes its width from the data."""
+    config, data = job.config, Datasets(job.config)
+    wanted, reader = wanted_sizes(config.model), data.reader
+    if grow is None:
+        grow = (
+            encoding is not None and reader.can_grow and bool({"in_features", "fields"} & {*wanted})
+        )
+    datasets = data.training(encoding, grow)
+    if config.data.test is not None:
+        datasets["test"] = data.read("test")
+    kind = config.data.reader["_target_"].rpartition(".")[2].removesuffix("Reader").lower()
+    log.info(f"Data ({kind}): {', '.join(summary(*each) for each in datasets.items())}.")
+
+    has_grown = grow and reader.moved is not None and reader.width > len(reader.moved)
+    sizes = {name: data.size(name) for name in wanted}
+    ranks = len(job.plan) if config.shard else None
+    require_room(config.model, sizes, config.optimizer, job.devices[0], ranks)
+    model = build_model(config.model, sizes, config.shard)
+    growth = Growth(reader.moved, reader.width) if has_grown else None
+    return Start(data, datasets, sizes, model, growth)
+
+
+def _require_same_classes(old: list[Any] | None, new: list[Any] | None) -> None:
+    """A dataset's fingerprint would not show other names for the same numbers."""
+    if old and new and [*map(str, old)] != [*map(str, new)]:
+        raise CheckpointError(
+            f"the training data's classes were {old[:9]} but are now {new[:9]}. Resume with the "
+            "same, in the same order."
+        )

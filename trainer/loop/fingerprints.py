@@ -1,0 +1,138 @@
+"""Telling whether two runs, or two ranks, have the same data."""
+
+import math
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset, RandomSampler, SequentialSampler
+
+from trainer import tree
+from trainer.errors import CheckpointError
+from trainer.placement import randomness
+from trainer.placement.devices import CPU
+from trainer.sparse import SparseDataset
+from trainer.sparse.order import OrderedLoader
+
+Sketch = list[tuple[float, float]]  # For each value in a batch, a sum and how far it may be off.
+_MOST_ROWS = 64  # In each of the three batches of a sample.
+_MOST_ELEMENTS = 1 << 16
+_ROUNDING = 1e-6  # Another CPU may compute a row's last digits otherwise.
+
+
+def sketch_of(batch: Any) -> Sketch:
+    """A few numbers that change with the batch's values and with their order."""
+    sketch = []
+    for leaf in tree.leaves(batch):
+        if isinstance(leaf, str | bytes):
+            sketch.append((float(zlib.crc32(repr(leaf).encode())), 0.0))
+        elif isinstance(leaf, Tensor) and leaf.layout != torch.strided:
+            entries = leaf.detach().to_sparse_coo().coalesce()
+            sketch += [_sums(entries.indices()), _sums(entries.values())]
+        elif isinstance(leaf, Tensor):
+            sketch.append(_sums(leaf))
+        elif isinstance(leaf, int | float | np.number | np.ndarray):
+            array = np.asarray(leaf)
+            sketch += [_sums(torch.tensor(array, device=CPU))] if array.dtype.kind in "bif" else []
+    return sketch
+
+
+def _sums(tensor: Tensor) -> tuple[float, float]:
+    if tensor.is_nested or tensor.is_meta or tensor.is_quantized:
+        return 0.0, 0.0
+    flat = tensor.detach().flatten()
+    flat = flat[:: len(flat) // _MOST_ELEMENTS + 1].to(CPU)
+    values = (flat.abs() if flat.is_complex() else flat).double().nan_to_num(0, 0, 0)
+    factors = torch.arange(len(values), dtype=torch.float64, device=CPU).cos()
+    rounding = _ROUNDING if tensor.is_floating_point() else 1e-12
+    return float(values @ factors), rounding * float(values.abs().sum())
+
+
+def are_alike(one: Sketch, other: Sketch) -> bool:
+    if len(one) != len(other):
+        return False
+    pairs = zip(one, other, strict=True)
+    return all(math.isclose(a, b, abs_tol=slack) for (a, slack), (b, _) in pairs)
+
+
+def fingerprint_of(loader: Any) -> dict[str, Any] | None:
+    """Of all a sparse dataset's rows, or of a sample of any other's. None if it has none."""
+    dataset = getattr(loader, "dataset", None)
+    if isinstance(dataset, SparseDataset):
+        return dataset.fingerprint()
+    is_by_number = type(getattr(loader, "sampler", None)) in (SequentialSampler, RandomSampler)
+    is_batched = isinstance(loader, DataLoader) and is_by_number and loader.batch_size is not None
+    if not (is_batched or isinstance(loader, OrderedLoader)) or not len(loader.dataset):
+        return None
+    rows = range(len(loader.dataset))
+    size = min(loader.batch_size, _MOST_ROWS, len(rows))
+    last = len(rows) // size - 1
+    batches = [rows[at * size :][:size] for at in sorted({0, last // 2, last})]
+    first, second = _sketches(loader, batches)
+    # Rows that differ from one reading to the next can be told only by their number.
+    return {"shape": [len(rows)], "sample": first if are_alike(first, second) else None}
+
+
+def _sketches(loader: Any, batches: list[range]) -> list[Sketch]:
+    """Of two readings. They are made in a worker if the loader's are, as a file may be opened."""
+    workers = getattr(loader, "options", vars(loader)).get("num_workers", 0)
+    readings = DataLoader(
+        _Sample(loader.dataset, loader.collate_fn, batches),
+        batch_size=None,
+        sampler=range(2),
+        collate_fn=list,
+        num_workers=min(workers, 1),
+        worker_init_fn=getattr(loader, "worker_init_fn", None),
+        multiprocessing_context=getattr(loader, "multiprocessing_context", None),
+        generator=torch.Generator(),
+    )
+    return list(readings)
+
+
+class _Sample(Dataset[Sketch]):
+    def __init__(self, dataset: Any, collate_fn: Any, batches: Sequence[range]) -> None:
+        self.dataset, self.collate_fn, self.batches = dataset, collate_fn, batches
+
+    def __getitem__(self, _: int) -> Sketch:
+        sketch = []
+        with randomness.preserved():
+            randomness.seed_all(0)
+            many = getattr(self.dataset, "__getitems__", None)
+            for rows in self.batches:
+                items = many(list(rows)) if many else [self.dataset[row] for row in rows]
+                sketch += sketch_of(self.collate_fn(items))
+        return sketch
+
+
+def difference(old: Mapping[str, Any], new: Mapping[str, Any]) -> str | None:
+    """How two fingerprints differ, if they do."""
+    if old["shape"] != new["shape"]:
+        before, now = (" x ".join(f"{size:,}" for size in each["shape"]) for each in (old, new))
+        return f"{before} is now {now}"
+    samples: list[Any] = [old.get("sample"), new.get("sample")]
+    are_same = old.get("sha256") == new.get("sha256") and (None in samples or are_alike(*samples))
+    return None if are_same else "its values or rows differ"
+
+
+class Fingerprints:
+    """The part of a checkpoint that restores nothing, but refuses data that has changed."""
+
+    def __init__(self, **loaders: Any) -> None:
+        # Taken now, as a callback may change a dataset while the run goes on.
+        found = {name: fingerprint_of(loader) for name, loader in loaders.items()}
+        self._own = {name: each for name, each in found.items() if each is not None}
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._own
+
+    def load_state_dict(self, saved: Mapping[str, Any]) -> None:
+        for name in sorted(self._own.keys() & saved.keys()):
+            if change := difference(saved[name], self._own[name]):
+                raise CheckpointError(
+                    f"the {name} data has changed since the checkpoint ({change}). Resume with the "
+                    "same data, seed and split, or start from these weights in another folder, "
+                    "with checkpoint=."
+                )

@@ -1,0 +1,92 @@
+"""An optimizer's state, carried into a new run that trains the same model further.
+
+Without it, Adagrad's first step would move every weight by the whole learning rate again.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from trainer.checkpoint.shares import SavedTensor, read_rows
+from trainer.loop.state.snapshot import states_in
+from trainer.loop.step import sharded
+from trainer.loop.step.optimization import Optimization
+from trainer.loop.step.optimizers import NAMES, Optimizers
+from trainer.placement.devices import CPU
+from trainer.shares import Share
+
+log = logging.getLogger("trainer")
+# Puts a saved tensor's values into a wider one. False if that is not how the two differ.
+Widen = Callable[[Any, Tensor | Share], bool]
+
+
+class _Saved(NamedTuple):
+    state: Mapping[str, Any]  # An `Optimization`'s.
+    names: list[str | None] | None  # Of its parameters. If unknown, they are in today's order.
+
+
+@dataclasses.dataclass
+class Carried:
+    by_turn: dict[str, _Saved]
+    widen: Widen | None = None
+    versions: dict[Tensor, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def from_checkpoint(cls, content: Mapping[str, Any], widen: Widen | None) -> Self:
+        parts = states_in(content)
+        names = parts.get(NAMES, {})
+        found = {k: _Saved(v, names.get(k)) for k, v in parts.items() if k.endswith("optimization")}
+        return cls(found, widen)
+
+    @classmethod
+    def from_run(cls, optimizers: Optimizers) -> Self:
+        """It holds only while the model is left as that run left it."""
+        by_turn = {
+            name: _Saved(each.state_dict(), each.names)
+            for name, each in optimizers.by_part.items()
+            if sharded.is_elementwise(each.optimizer)
+        }
+        return cls(by_turn, versions={each: each._version for each in optimizers.parameters})
+
+    def give_to(self, optimizers: Optimizers) -> None:
+        if any(each._version != version for each, version in self.versions.items()):
+            return
+        for name, optimization in optimizers.by_part.items():
+            kind, saved = type(optimization.optimizer).__name__, self.by_turn.get(name)
+            is_same = saved is not None and saved.state["initial_options"]["kinds"][0] == kind
+            # Any other optimizer's state may hold weights, or be laid out in its own way.
+            if saved and is_same and sharded.is_elementwise(optimization.optimizer):
+                self._load(saved, optimization)
+                log.info(f"{kind} goes on from the state that the earlier run left.")
+
+    def _load(self, saved: _Saved, optimization: Optimization) -> None:
+        optimizer, old = optimization.optimizer, saved.state["optimizer"]
+        numbers = [number for group in old["param_groups"] for number in group["params"]]
+        by_name = dict(zip(saved.names or optimization.names, numbers, strict=False))
+        names = dict(zip(optimization.parameters, optimization.names, strict=True))
+        members = [(group, each) for group in optimizer.param_groups for each in group["params"]]
+        own = optimizer.state_dict()
+        for number, (group, parameter) in enumerate(members):
+            state = old["state"].get(by_name.get(names[parameter]), {})
+            split = optimization.splits.get(parameter)
+            fitted = {k: self._fitted(k, v, parameter, group, split) for k, v in state.items()}
+            if fitted and not any(each is NotImplemented for each in fitted.values()):
+                own["state"][number] = fitted
+        optimizer.load_state_dict(own)
+
+    def _fitted(self, key: str, old: Any, parameter: Tensor, group: Any, split: Any) -> Any:
+        """The value in the shape of this rank's parameter, or else `NotImplemented`."""
+        if not getattr(old, "shape", ()):  # Such as the count of steps.
+            return old.clone() if isinstance(old, Tensor) else old
+        start = group.get("initial_accumulator_value", 0.0) if key == "sum" else 0.0
+        values = torch.full(parameter.shape, start, dtype=parameter.dtype, device=CPU)
+        whole = Share(values, split) if split else values
+        is_dense = isinstance(old, SavedTensor | Share) or old.layout == torch.strided
+        if is_dense and old.shape == whole.shape:
+            read_rows(old, values, split.rows if split else range(len(values)))
+            return values
+        return values if is_dense and self.widen and self.widen(old, whole) else NotImplemented

@@ -1,0 +1,130 @@
+"""What earlier releases stored, turned into today's form as it is opened.
+
+No other code knows that there were earlier releases. A step here adds and changes only plain data,
+since a checkpoint's record of devices goes by the order of its tensors.
+"""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trainer.errors import CheckpointError
+
+# Of what a checkpoint and a run's config hold. Release 0.1.0 stored no number, and counts as 1.
+REVISION = 2
+READER_VERSION = 4
+
+Plain = dict[str, Any]
+_OF_EVERY_RUN = {"model", "task", "progress", "loader", "random", "fingerprints"}
+_OF_THE_COMMAND = {"config", "reader", "sizes"}
+
+
+def checkpoint(content: Plain, header: Mapping[str, Any], path: Path) -> None:
+    """Change the content of a run's checkpoint in place. A user's own file is left as it is."""
+    if not _is_earlier(header, path) or not content.keys() >= _OF_EVERY_RUN:
+        return
+    _progress(content["progress"])
+    content["loader"].pop("spares_single_rows", None)
+    if average := content.get("__parts__", {}).get("average"):
+        average["warm_up_steps"] = 0
+    if content.keys() >= _OF_THE_COMMAND:
+        _config(content["config"])
+        content.setdefault("changes", [])
+        content.setdefault("balanced_weights", _computed_weights(content["config"]["task"]))
+        if "version" in content["reader"]:
+            content["reader"] = reader_state(content["reader"])
+        elif content["config"]["data"]["_target_"] == "trainer.readers.TorchData":
+            content["reader"].setdefault("classes", None)
+
+
+def config_of_run(config: Plain, record: Path) -> None:
+    """Change a run's `config.yaml` in place. `record` is the `run.json` beside it."""
+    facts = json.loads(record.read_text(encoding="utf-8"))
+    if "arguments" in facts and "versions" in facts and _is_earlier(facts, record):
+        _config(config)
+
+
+def _is_earlier(record: Mapping[str, Any], path: Path) -> bool:
+    revision = record.get("revision", 1)
+    if revision > REVISION:
+        raise CheckpointError(f"{path} is from a later release; upgrade placed-trainer")
+    return revision < REVISION
+
+
+def _config(config: Plain) -> None:
+    """A key that it lacks gets the default of its own time."""
+    data, model, task = (config.get(group) or {} for group in ("data", "model", "task"))
+    data.pop("rules", None)  # The reader's state has what is left of it.
+    data.setdefault("val_split", "random")
+    data.setdefault("refit", True)
+    data.setdefault("grow", False)
+    if model.get("_target_") == "trainer.models.FactorizationMachine":
+        model.setdefault("normalise", False)
+    if task.get("_target_") == "trainer.tasks.ModelLoss":
+        task.setdefault("shifted", False)
+
+
+def _computed_weights(task: Plain) -> list[float] | None:
+    """The first checkpoints do not say if `balanced` gave them, but nobody types such digits."""
+    weights = task.get("class_weights")
+    is_computed = isinstance(weights, list) and any(round(each, 6) != each for each in weights)
+    return weights if is_computed else None
+
+
+def _progress(progress: Plain) -> None:
+    progress.setdefault("earlier_history", [])
+    progress.setdefault("earlier_scores", [])
+    progress["start"] = None
+    if "best_step" not in progress:
+        progress["best_step"] = _best_step(progress["history"], progress["scores"])
+    sums = progress["train_sums"]
+    for name in list(sums):
+        if name != "loss" and not str(name).startswith("/"):  # All scalars shared one count.
+            sums.setdefault(f"/count/{name}", sums["/count"])
+
+
+def _best_step(history: list[Plain], scores: list[tuple[float, bool]]) -> int | None:
+    """The scores are those of the history's last rows."""
+    if not scores:
+        return int(history[-1]["step"]) if history else None
+    values = [value for value, _ in scores]
+    return int(history[values.index(min(values)) - len(values)]["step"])
+
+
+def reader_state(stored: Mapping[str, Any]) -> Plain:
+    """A reader's `state_dict` of any version, as a new one of today's."""
+    if (version := stored.get("version")) not in range(1, READER_VERSION + 1):
+        raise CheckpointError(
+            f"the saved reader has version {version!r}, but this release reads up to "
+            f"{READER_VERSION}; use the release that wrote it, or a later one"
+        )
+    state = dict(stored)
+    if version == READER_VERSION:
+        return state
+    has_first_rules = state.pop("rules", 1) == 1
+    state["version"], state["parses_label_lists"] = READER_VERSION, not has_first_rules
+    if state.get("format") == "libsvm":
+        state.setdefault("fields", None)
+    if state.get("format") == "table":
+        _table_state(state, has_first_rules)
+    return state
+
+
+def _table_state(state: Plain, has_first_rules: bool) -> None:
+    state["keeps_backslashes"], state["joins_parquet_lists"] = not has_first_rules, has_first_rules
+    state.setdefault("optional", [])
+    state.setdefault("by_field", False)
+    state.setdefault("buckets", [])
+    of_numbers = {"empty": None, "is_log": False}
+    state["numeric"] = [_filled(each, of_numbers) for each in state.get("numeric", ())]
+    of_terms: Plain = {"separator": None, "empty": None, "nulls": [], "used_buckets": None}
+    state["terms"] = [_filled(each, of_terms) for each in state.get("terms", ())]
+    for terms in state["terms"]:
+        terms["keeps_marks"] = not has_first_rules
+        terms["respells"] = not has_first_rules
+
+
+def _filled(stored: Plain, defaults: Plain) -> Plain:
+    """A copy with the keys that it lacks at its end."""
+    return stored | {key: value for key, value in defaults.items() if key not in stored}

@@ -1,0 +1,46 @@
+"""What a rank with no rows has to run, so that no collective in the others' step waits for it."""
+
+import enum
+import traceback
+from typing import Any
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainer.batches import Collation
+from trainer.batches.layout import read_layout
+from trainer.batches.shards import cut
+
+_NAMESPACES = "c10d", "_c10d_functional"
+_SHARDING = "trainer.tables", "torch.distributed.fsdp"  # Their collectives allow for idle ranks.
+
+
+class Collectives(enum.IntEnum):
+    """Those that a task's step calls."""
+
+    NONE = 0  # The rank sits the step out.
+    GATHER = 1  # Only `Task.all_gather`. It runs rank 0's rows, and gives none of them.
+    OWN = 2  # Any other, as in `SyncBatchNorm`. It runs no rows, which add nothing to a sum.
+
+
+class CollectiveWatch(TorchDispatchMode):
+    """Notes which collectives are called within it."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen = Collectives.NONE
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace in _NAMESPACES:
+            self.seen = max(self.seen, _kind_of_caller())
+        return func(*args, **(kwargs or {}))
+
+
+def _kind_of_caller() -> Collectives:
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None)]
+    if any(module.startswith(_SHARDING) for module in modules):
+        return Collectives.NONE
+    return Collectives.GATHER if "trainer.parallel.gathering" in modules else Collectives.OWN
+
+
+def without_rows(batch: Any) -> Any:
+    return cut(batch, [0], 0, by_item=read_layout(batch, Collation()).by_item)
