@@ -30,7 +30,7 @@ def test_factorization_machine_equals_the_sum_over_pairs(device):
 
 def test_normalised_it_takes_the_mean_over_the_pairs(device):
     x = csr(matrix(7, 9, 0.5) != 0).float()
-    summed, mean = FactorizationMachine(9, 1, normalise=False), FactorizationMachine(9, 1)
+    summed, mean = (FactorizationMachine(9, 1, normalise=each) for each in (False, True))
     torch.nn.init.normal_(summed.vectors.weight)
     mean.load_state_dict(summed.state_dict())
     pairs = [max(len([*itertools.combinations(row.nonzero(), 2)]), 1) for row in x.to_dense()]
