@@ -75,7 +75,7 @@ def _computed_weights(task: Plain) -> list[float] | None:
 def _progress(progress: Plain) -> None:
     progress.setdefault("earlier_history", [])
     progress.setdefault("earlier_scores", [])
-    progress["start"] = None
+    progress["start"], progress["start_is_trained"] = None, False
     if "best_step" not in progress:
         progress["best_step"] = _best_step(progress["history"], progress["scores"])
     sums = progress["train_sums"]

@@ -9,9 +9,11 @@ from pathlib import Path
 from trainer.errors import OutputError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-_PASSWORD = re.compile(r"(://[^/:@\s]*):[^/\s]*@")
+# A port is no password. On the web the name before it may be a token, so that goes too.
+_PASSWORD = re.compile(r"(://[^/:@\s]*):(?![0-9]+/)[^\s]*@")
+_WEB_LOGIN = re.compile(r"(https?://)[^/@\s]*@", re.I)
 _QUERY_SECRET = re.compile(
-    r"([?&;]\w*(?:password|pwd|token|secret|sig|signature|key)=)[^&;\s]+", re.I
+    r"([?&;][\w-]*(?:password|pwd|token|secret|sig|signature|credential|key)=)[^&;\s]+", re.I
 )
 PARTIAL = ".partial"
 
@@ -55,7 +57,8 @@ def without_passwords(text: str) -> str:
     """The text without the passwords and tokens of the addresses in it."""
     if "://" not in text:
         return text
-    return _QUERY_SECRET.sub(r"\1", _PASSWORD.sub(r"\1@", text))
+    text = _WEB_LOGIN.sub(r"\1", _PASSWORD.sub(r"\1@", text))
+    return _QUERY_SECRET.sub(r"\1", text)
 
 
 def size_text(count: float) -> str:

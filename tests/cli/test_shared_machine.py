@@ -125,11 +125,28 @@ def test_no_secret_is_saved_or_printed(cli, monkeypatch):
 def test_what_only_looks_like_a_secret_is_kept():
     config = {
         "data": {"roles": {"password": "ignore"}, "train": "s3://bucket/a:b@c.csv"},
-        "model": {"mask_token": "[MASK]", "eos_token": "<|endoftext|>", "label_key": "labels"},
+        "model": {"mask_token": "extra_id_sentinel_0", "token": "[CLS]", "label_key": "labels"},
+        "logger": {"uri": "http://localhost:5000/runs/@me?view=all"},
     }
     assert without_secrets(config) == config
-    assert without_secrets({"model": {"token": "hf_" + "a" * 30}}) == {"model": {}}
-    assert without_passwords("https://h/a?x=1&token=abc") == "https://h/a?x=1&token="
+
+
+@pytest.mark.parametrize("name", ["token", "hf_token", "Authorization", "X-API-Key", "db_password"])
+def test_secret_keys(name):
+    assert without_secrets({"model": {"headers": {name: "hunter2"}}}) == {"model": {"headers": {}}}
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "https://hunter2@host/a",
+        "db://me:a/hunter2@host/runs",
+        "https://host/a?x=1&api-key=hunter2",
+        "https://host/a?X-Amz-Signature=hunter2&x=1",
+    ],
+)
+def test_secrets_in_addresses(address):
+    assert "hunter2" not in without_passwords(address) and "host/" in without_passwords(address)
 
 
 @pytest.mark.parametrize(

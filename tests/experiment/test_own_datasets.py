@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from trainer import load_model
 from trainer.errors import DataError
+from trainer.loop.fingerprints import are_alike, sketch_of
 from trainer.readers import DatasetLoader
 
 
@@ -65,3 +66,11 @@ def test_its_model_predicts_for_tensors_arrays_datasets_and_loaders(cli):
         assert model.predict(given).tolist() == ["ab"[int(each > 0.5)] for each in expected]
     with pytest.raises(DataError, match="a Dataset or a loader"):
         model.predict("rows.csv")
+
+
+def test_a_sketch_takes_any_array_and_allows_for_rounding_and_moved_files():
+    x = np.random.default_rng(0).random((4, 5))
+    sketch = sketch_of([x[:, ::-1], "/here/cat.png", x.astype(">u2")])
+    assert are_alike(sketch, sketch_of([x[:, ::-1] + 1e-9, "/there/cat.png", x.astype(int)]))
+    assert not are_alike(sketch, sketch_of([x, "/here/cat.png", x.astype(int)]))
+    assert not are_alike(sketch, sketch_of([x[:, ::-1], "/here/dog.png", x.astype(int)]))

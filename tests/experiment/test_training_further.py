@@ -65,12 +65,18 @@ def test_the_optimizers_state_grows_with_the_table(cli, where):
 
 def test_it_keeps_the_optimizer_the_split_and_the_monitor_unless_they_are_set(cli):
     metric = "task.metrics.f1._target_=torchmetrics.F1Score", "task.metrics.f1.task=binary"
-    chosen = "optimizer=adam", "optimizer.lr=0.02", "data.val_split=tail", "data.val_fraction=0.3"
+    chosen = (
+        "optimizer=adam",
+        "optimizer.lr=0.02",
+        "data.val_split=tail",
+        "data.val_fraction=0.3",
+        "seed=3",
+    )
     further = f"checkpoint={cli(*SMALL, *chosen, *metric, 'trainer.monitor=f1').folder}", *SMALL
     config = config_of(cli(*further, "allow=[torchmetrics.F1Score]"))
     assert config["optimizer"]["_target_"].endswith("Adam") and config["optimizer"]["lr"] == 0.02
     assert (config["data"]["val_split"], config["data"]["val_fraction"]) == ("tail", 0.3)
-    assert config["trainer"]["monitor"] == "f1"
+    assert config["trainer"]["monitor"] == "f1" and config["seed"] == 3
 
     run = cli(*further, "optimizer=sgd", "data.val_split=random", "trainer.monitor=loss")
     config = config_of(run)

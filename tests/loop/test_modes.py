@@ -38,9 +38,13 @@ def modes_under(act):
         (lambda model: model(BATCHES[0]), (True, False)),
         (lambda model: model.eval(), (True, False)),
         (lambda model: model.eval().train(), (True, False)),
+        (lambda model: model[0].eval()(BATCHES[0]), (True, False)),
+        (lambda model: (model[0](BATCHES[0]), model[0].train(model[0].training)), (True, False)),
         (lambda model: model[0].eval(), (False, False)),
         (lambda model: model[1].train(), (True, True)),
     ],
 )
-def test_on_evaluation_sees_eval_mode_and_only_calls_on_parts_last(act, expected):
+def test_on_evaluation_sees_eval_mode_and_only_calls_on_parts_that_it_does_not_run_last(
+    act, expected
+):
     assert modes_under(act) == ((False, True, False), (False, *expected))

@@ -12,7 +12,18 @@ from torch.testing import assert_close
 
 from tests.support.data import csr, dataset, matrix, sgd, weights
 from tests.support.ranks import on_ranks
-from trainer import Callback, SparseDataset, SparseLoader, Trainer, load_checkpoint, models, optim
+from trainer import (
+    Callback,
+    SparseDataset,
+    SparseLinear,
+    SparseLoader,
+    Trainer,
+    load_checkpoint,
+    models,
+    optim,
+    read_libsvm,
+)
+from trainer.errors import DataError
 from trainer.tasks import Classification, Multilabel, Regression
 
 TRAIN, VAL = SparseLoader(dataset(200), 20), SparseLoader(dataset(100, seed=1))
@@ -122,10 +133,19 @@ def test_weights_that_were_given_to_a_bundled_model_are_left_alone():
     assert model.bias.item() == 0
 
 
-def test_a_constant_does_not_win_by_its_accuracy():
+@pytest.mark.parametrize("was_trained", [False, True])
+def test_only_weights_that_were_trained_may_win_by_the_monitor_alone(was_trained):
+    """The model starts by calling every row the common class, which no later step beats."""
     data = SparseLoader(SparseDataset(matrix(len(ROWS)), RARE))
-    trainer = Trainer(models.Linear(30, 1), Classification(), RUINOUS, [], monitor="accuracy")
-    assert trainer.fit(data, data)["accuracy"] <= 0.9 and trainer.progress.best_step > 0
+    model, task = SparseLinear(30, 1), Classification([1, 9])
+    nn.init.constant_(model.bias, -3)
+    if was_trained:
+        Trainer(model, task, sgd(lr=0.0), [], max_steps=1).fit(data)
+    options = {"monitor": "accuracy", "max_epochs": 1, "sanity_batches": 2 - 2 * was_trained}
+    trainer = Trainer(model, task, sgd(lr=3.0), [], **options)
+    trainer.fit(data, data)
+    assert trainer.progress.history[0]["val_accuracy"] < trainer.progress.start["accuracy"]
+    assert (trainer.progress.best_step == 0) == was_trained
 
 
 @pytest.mark.parametrize("is_reset", [False, True])
@@ -142,3 +162,17 @@ def test_a_second_fit_goes_on_from_the_optimizers_state_unless_the_weights_were_
     twice.fit(TRAIN)
     once.fit(TRAIN)
     assert_close(weights(twice.model), weights(once.model), atol=0, rtol=0)
+
+
+def test_a_later_file_that_was_read_otherwise_is_refused_and_nothing_is_lost(tmp_path, caplog):
+    (tmp_path / "train").write_text("0 0:1\n1 1:1\n" * 20 + "0 2:1\n")
+    (tmp_path / "later").write_text("1 1:1\n0 2:1 3:0\n")  # Alone, it seems to count from 1.
+    train, alone = read_libsvm(tmp_path / "train"), SparseLoader(read_libsvm(tmp_path / "later"))
+    trainer = Trainer(models.Linear(3, 1), Classification(), device_ids=[], max_epochs=1)
+    trainer.fit(SparseLoader(train))
+    for use in (trainer.evaluate, trainer.predict, trainer.fit, trainer.fit):
+        with pytest.raises(DataError, match=r"first index.*like="):
+            use(alone)
+    with caplog.at_level("INFO", "trainer"):
+        trainer.fit(SparseLoader(read_libsvm(tmp_path / "later", like=train)))
+    assert "goes on from the state" in caplog.text

@@ -95,10 +95,11 @@ class Averaging(Task):
 
 
 @pytest.mark.parametrize("task", [Contrastive(False), Contrastive(False, noise=0.1), Averaging()])
-def test_a_loss_that_depends_on_the_shards_is_refused_before_the_first_step(two_gpus, task):
+@pytest.mark.parametrize("size", [4, 16])
+def test_a_loss_that_depends_on_the_shards_is_refused_before_the_first_step(two_gpus, task, size):
     trainer = Trainer(Encoder(), task, device_ids=[1, 0])
     with pytest.raises(ConfigError, match=r"sum and not its mean.*all_gather.*check_shards"):
-        trainer.fit(DataLoader(pairs(), 16))
+        trainer.fit(DataLoader(pairs(), size))
     assert_close(weights(trainer.model), weights(Encoder()), atol=0, rtol=0)
     contrast(task, device_ids=[1, 0], check_shards=False)
 

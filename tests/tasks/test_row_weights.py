@@ -14,6 +14,8 @@ from tests.support.data import matrix, sgd, weights
 from tests.support.ranks import on_ranks
 from trainer import SparseDataset, SparseLinear, SparseLoader, Trainer, tasks
 from trainer.errors import ConfigError, DataError
+from trainer.loop.monitor import Monitor
+from trainer.loop.progress import Progress
 from trainer.models import MLP
 from trainer.readers import DatasetLoader
 
@@ -156,3 +158,15 @@ def test_a_metric_for_class_numbers_is_refused_soft_labels():
     task = tasks.Classification(metrics={"f1": F1Score("binary", validate_args=False)})
     with pytest.raises(ConfigError, match="f1 takes class numbers"):
         fitted(task, data).evaluate(SparseLoader(data))
+
+
+def test_scores_compare_whether_or_not_the_metrics_name_says_unweighted():
+    progress, monitor = Progress(), Monitor("own", "max")
+
+    def is_best(**metrics):
+        progress.step += 1
+        return progress.record({"step": progress.step, **metrics}, monitor, is_regular=True)
+
+    assert is_best(val_own=0.7)
+    assert not is_best(val_own_unweighted=0.6)
+    assert is_best(val_own_unweighted=0.8)

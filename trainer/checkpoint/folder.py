@@ -102,8 +102,9 @@ class Checkpoints:
         leftovers += [each for name in _RECORDS for each in self.run.glob(f".{name}.*{PARTIAL}")]
         for leftover in leftovers:
             leftover.unlink()
-        for leftover in self.run.glob(f".abandoned.*{PARTIAL}"):
-            shutil.rmtree(leftover)
+        for pattern in (".abandoned.*", "abandoned/.*"):
+            for leftover in self.run.glob(pattern + PARTIAL):
+                shutil.rmtree(leftover)
 
     def keep_earlier_results(self) -> None:
         """Copy the results of a run whose checkpoints are gone, before a new run replaces them."""
@@ -202,7 +203,7 @@ class Checkpoints:
         folders = (self.run / "abandoned" / each for each in names)
         target = next(folder for folder in folders if not folder.exists())
         # It is built under another name, so that it appears whole or not at all.
-        other = Checkpoints(partial_name(self.run / "abandoned"))
+        other = Checkpoints(partial_name(target if target.parent.exists() else target.parent))
         with writing(target):
             other.folder.mkdir(parents=True)
             for record in filter(Path.is_file, (self.run / each for each in _RECORDS)):

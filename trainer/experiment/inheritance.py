@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from trainer import tree
+from trainer.experiment.data import named_sets
 from trainer.experiment.defaults import shipped_targets
 from trainer.experiment.schema import DATA_KEYS, GROUPS
 
@@ -78,7 +79,7 @@ def needed_for_inference(saved: Plain, mode: str) -> Plain:
 
 def for_warm_start(composed: Plain, saved: Plain, given: Given) -> Plain:
     """The model goes on as it was read, trained and judged. The data and the limits are new."""
-    kept = ("model", "optimizer", "param_groups", "optimizers")
+    kept = ("model", "optimizer", "param_groups", "optimizers", "seed")  # It draws the split.
     base = composed | {key: saved[key] for key in kept if key in saved}
     base["data"] = _data_to_go_on(composed["data"], saved["data"])
     if saved["task"]["_target_"] in (*shipped_targets(), composed["task"]["_target_"]):
@@ -107,19 +108,23 @@ def _task_to_go_on(composed: Plain, saved: Plain, given: Given) -> Plain:
     if composed["data"]["refit"]:
         task = {k: v for k, v in task.items() if k not in ("target_mean", "target_scale")}
     metrics = task.pop("metrics", None) or {}
-    monitored = saved["trainer"]["monitor"].removeprefix("val_").rpartition("/")[2]
+    _, monitored = _set_and_metric(saved)
     needed = {name: each for name, each in metrics.items() if monitored.startswith(name)}
     return task | {"metrics": needed} if needed and not given.has("trainer", "monitor") else task
 
 
 def _monitor_to_go_on(composed: Plain, saved: Plain) -> Plain:
-    name, _, metric = saved["trainer"]["monitor"].removeprefix("val_").rpartition("/")
-    val = composed["data"]["val"]
-    sets = list(val) if isinstance(val, dict) and "_target_" not in val else []
+    (name, metric), sets = _set_and_metric(saved), named_sets(composed["data"]["val"])
     if sets and name not in sets:  # Only the loss is known for all sets together.
         return {}
     monitor = f"{name}/{metric}" if sets else metric
     return {"monitor": monitor, "direction": saved["trainer"]["direction"]}
+
+
+def _set_and_metric(saved: Plain) -> tuple[str, str]:
+    """The two parts of a monitor such as `new/accuracy`. The first may be empty."""
+    name, _, metric = saved["trainer"]["monitor"].removeprefix("val_").rpartition("/")
+    return name, metric
 
 
 def _chosen_anew(group: str, composed: Plain, base: Plain, given: Given) -> bool:

@@ -17,6 +17,6 @@ class Outcome:
         """The monitored validation metric. One that is undefined counts as the worst."""
         if self.monitor is None:
             return None
-        value = self.metrics["val"].get(self.monitor.name, math.nan)
+        value = self.monitor.value(self.metrics["val"])
         worst = math.inf if self.monitor.direction == "min" else -math.inf
         return worst if math.isnan(value) else value

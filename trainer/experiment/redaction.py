@@ -9,18 +9,19 @@ from trainer import tree
 from trainer.output import without_passwords
 
 _SECRET_NAME = re.compile(
-    r"(.*_)?(password|passwd|secret|webhook|webhook_url|(api|access|secret|private)_?key)", re.I
+    r"(.*_)?(password|passwd|secret|authorization|cookie|webhook|webhook_url)"
+    r"|(.*_)?(api|access|secret|private|auth)_?(key|token)"
+    r"|((hf|hub|bot|github|slack|bearer|refresh|session)_)?token"  # But not mask_token.
 )
-_TOKEN_NAME = re.compile(r"(.*_)?token", re.I)
-_CREDENTIAL = re.compile(r"[\w.:/+=~-]{16,}", re.ASCII)  # A tokeniser's [CLS] or <|eot|> is none.
+_SPECIAL_TOKEN = re.compile(r"\[.*\]|<.*>")
 _SHORTEST_IN_ENVIRONMENT = 8
 
 
 def _is_secret(name: Any, value: Any) -> bool:
     if type(value) not in (str, int) or value == "" or "${" in str(value):
         return False
-    is_a_token = _TOKEN_NAME.fullmatch(str(name)) and _CREDENTIAL.fullmatch(str(value))
-    return bool(is_a_token or _SECRET_NAME.fullmatch(str(name)))
+    is_named_so = _SECRET_NAME.fullmatch(str(name).lower().replace("-", "_"))
+    return bool(is_named_so) and not _SPECIAL_TOKEN.fullmatch(str(value))
 
 
 def secret_keys(node: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, str]]:
@@ -37,7 +38,8 @@ def secret_keys(node: Any, path: tree.Path = ()) -> Iterator[tuple[tree.Path, st
 def _is_from_environment(value: Any) -> bool:
     if not isinstance(value, str) or len(value) < _SHORTEST_IN_ENVIRONMENT:
         return False
-    return any(text == value and _is_secret(name, text) for name, text in os.environ.items())
+    names = [name for name, text in os.environ.items() if text == value]
+    return any(name.endswith("_TOKEN") or _is_secret(name, value) for name in names)
 
 
 def without_secrets(config: dict[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from trainer.checkpoint.storage import require_plain
 from trainer.errors import CheckpointError, ConfigError
 from trainer.events import Callback, Event
+from trainer.loop.modes import shown_in_eval_mode
 from trainer.notices import Notices
 from trainer.optim.base import parameters_of
 from trainer.parallel.strategies import Strategy
@@ -73,7 +74,11 @@ class Callbacks:
     def notify(self, hook: str, event: Event) -> None:
         self._complete(event, self.optimizer)
         for callback in self.callbacks:
-            answer = self._call(callback, hook, event)
+            if hook == "on_evaluation":
+                with shown_in_eval_mode(self.strategy.module):
+                    answer = self._call(callback, hook, event)
+            else:
+                answer = self._call(callback, hook, event)
             if answer is not None and hook in _MAY_STOP:
                 self.asked_to_stop |= self._asks_to_stop(answer, f"{_name(callback)}.{hook}")
 

@@ -1,6 +1,7 @@
 """Telling whether two runs, or two ranks, have the same data."""
 
 import math
+import os
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -28,7 +29,8 @@ def sketch_of(batch: Any) -> Sketch:
     sketch = []
     for leaf in tree.leaves(batch):
         if isinstance(leaf, str | bytes):
-            sketch.append((float(zlib.crc32(repr(leaf).encode())), 0.0))
+            text = os.path.basename(leaf) if os.path.isabs(leaf) else leaf  # Data may be moved.
+            sketch.append((float(zlib.crc32(repr(text).encode())), 0.0))
         elif isinstance(leaf, Tensor) and leaf.layout != torch.strided:
             entries = leaf.detach().to_sparse_coo().coalesce()
             sketch += [_sums(entries.indices()), _sums(entries.values())]
@@ -36,7 +38,8 @@ def sketch_of(batch: Any) -> Sketch:
             sketch.append(_sums(leaf))
         elif isinstance(leaf, int | float | np.number | np.ndarray):
             array = np.asarray(leaf)
-            sketch += [_sums(torch.tensor(array, device=CPU))] if array.dtype.kind in "bif" else []
+            if array.dtype.kind in "biuf":
+                sketch.append(_sums(torch.from_numpy(array.astype(np.float64, order="C"))))
     return sketch
 
 

@@ -1,5 +1,6 @@
 """The validation metric that chooses the best weights."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Self
@@ -18,13 +19,12 @@ class Monitor:
     def choose(cls, settings: Settings, results: Results) -> Self:
         """The monitor that the settings ask for, among an evaluation's results."""
         name = settings.monitored
-        name += UNWEIGHTED * (name + UNWEIGHTED in results.metrics)
-        if name not in results.metrics:
+        if (key := key_of(name, results.metrics)) is None:
             hint = suggest(name, results.metrics)
             raise ConfigError(f"trainer.monitor={name} is not a metric. {hint}")
         if settings.direction is not None:
             return cls(name, settings.direction)
-        higher_is_better = results.higher_is_better.get(name)
+        higher_is_better = results.higher_is_better.get(key)
         if higher_is_better is None:
             raise ConfigError(f"trainer.monitor={name} needs trainer.direction: min or max")
         return cls(name, "max" if higher_is_better else "min")
@@ -45,6 +45,16 @@ class Monitor:
             "data.val_split=stratified, raise data.val_fraction, or monitor the loss."
         )
 
+    def value(self, metrics: Mapping[str, float]) -> float:
+        """The monitored value. It is NaN if the metrics lack it."""
+        key = key_of(self.name, metrics)
+        return math.nan if key is None else metrics[key]
+
     def score(self, metrics: Mapping[str, float]) -> float:
         """The monitored value, signed so that lower is better."""
-        return -metrics[self.name] if self.direction == "max" else metrics[self.name]
+        return -self.value(metrics) if self.direction == "max" else self.value(metrics)
+
+
+def key_of(name: str, metrics: Mapping[str, float]) -> str | None:
+    """What the metric of that name is reported as, if it is among them."""
+    return next((key for key in (name, name + UNWEIGHTED) if key in metrics), None)

@@ -49,6 +49,7 @@ class Progress:
     monitor: Monitor | None = None
     best_step: int | None = None  # That of the weights in best.pt.
     start: dict[str, float] | None = None  # The starting weights' metrics, if those compete.
+    start_is_trained: bool = False  # Whether they are known to have been trained.
 
     def __post_init__(self) -> None:
         self._old_history, self._old_scores = _Archive(), _Archive()
@@ -78,6 +79,10 @@ class Progress:
             self.scores.append(Score(self.rank(self.step)[0], is_regular))
         if self.start is not None and len(self.history) == 1:
             self.best_step = 0
+        if self.best_step == 0 and self.start and not self.start_is_trained:
+            # By accuracy, say, a constant may beat a useful model, so the loss has to agree.
+            has_lost = row.get("val_loss", math.inf) < self.start["loss"]
+            self.best_step = None if has_lost else 0
         # With nothing to judge by, the latest weights are the best.
         is_judged = monitor is not None and self.best_step is not None
         if not is_judged or self.rank(self.step) < self.rank(self.best_step):
@@ -91,7 +96,7 @@ class Progress:
         """
         if step is None or (metrics := self._metrics_at(step)) is None:
             return math.inf, math.inf, math.inf
-        if self.monitor and self.monitor.name in metrics and self.monitor.score(metrics) < math.inf:
+        if self.monitor and self.monitor.score(metrics) < math.inf:
             return self.monitor.score(metrics), 0, step or math.inf
         return math.inf, metrics.get("loss", math.inf), -step
 
@@ -149,6 +154,7 @@ class Progress:
             "monitor": None if self.monitor is None else str(self.monitor),
             "best_step": self.best_step,
             "start": self.start,
+            "start_is_trained": self.start_is_trained,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -160,6 +166,7 @@ class Progress:
         self.scores = [Score(*score) for score in scores]
         self.monitor = None if state["monitor"] is None else Monitor.parse(state["monitor"])
         self.best_step, self.start = state["best_step"], state["start"]
+        self.start_is_trained = state["start_is_trained"]
 
 
 def _validation_metrics(row: Mapping[str, float]) -> dict[str, float]:

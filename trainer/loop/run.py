@@ -13,7 +13,6 @@ from trainer.loop.audit import Audit
 from trainer.loop.callbacks import Callbacks
 from trainer.loop.faults import require_finite_loss
 from trainer.loop.feed import Feed
-from trainer.loop.modes import shown_in_eval_mode
 from trainer.loop.monitor import Monitor
 from trainer.loop.progress import Progress, Score
 from trainer.loop.settings import Settings
@@ -46,7 +45,6 @@ class Run:
     progress: Progress
     callbacks: Callbacks
     folder: Path | None
-    start_competes: bool  # Whether the starting weights may end as the best.
 
     def __post_init__(self) -> None:
         self.tally = Tally(self.strategy, self.progress.train_sums)
@@ -96,7 +94,7 @@ class Run:
             return
         if self.saver.store.is_on_disk:
             self.callbacks.require_plain_states()
-        if self.val and self.start_competes:
+        if self.val and (self.settings.sanity_batches or self.progress.start_is_trained):
             with self.optimizers.evaluating():
                 self.progress.start = score_start(self.val, self.strategy.module)
                 if self.progress.start is not None:
@@ -190,7 +188,7 @@ class Run:
             require_finite_loss(metrics["loss"], progress.step, "validation")
             row |= {f"val_{name}": value for name, value in metrics.items()}
             monitor = Monitor.choose(self.settings, results)
-            if math.isnan(metrics[monitor.name]):
+            if math.isnan(monitor.value(metrics)):
                 self.notices.warn(monitor.why_undefined())
         is_best = progress.record(row, monitor, is_regular)
         if monitor and is_regular:
@@ -199,8 +197,7 @@ class Run:
         self.saver.store.wait()  # A callback may read the last evaluation's files.
         views = MappingProxyType(metrics), MappingProxyType(row)
         event = events.Evaluation(progress.step, progress.epoch, *views, is_best, self.speed.take())
-        with shown_in_eval_mode(self.strategy.module):
-            self.callbacks.notify("on_evaluation", event)
+        self.callbacks.notify("on_evaluation", event)
         return is_best
 
     def _count_closing_score(self) -> None:

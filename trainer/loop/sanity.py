@@ -6,7 +6,7 @@ import warnings
 from trainer.loop import loaders
 from trainer.loop.evaluation import Results, evaluate
 from trainer.loop.feed import Feed
-from trainer.loop.monitor import Monitor
+from trainer.loop.monitor import Monitor, key_of
 from trainer.loop.settings import Settings
 from trainer.loop.validation import Validation, joined
 from trainer.parallel.module import ModelWithTask
@@ -47,10 +47,10 @@ def _check_monitor(settings: Settings, val: Validation) -> None:
         feed.loader = loaders.rereadable(feed.loader)
     limits = {k: batches if loaders.starts_afresh(v.loader) else None for k, v in val.feeds.items()}
     sets = {name: _try(feed, limits[name]) for name, feed in val.feeds.items()}
-    if settings.monitored not in joined(sets).metrics:  # It may need more rows, or rarer ones.
+    if not key_of(settings.monitored, joined(sets).metrics):  # It may need more or rarer rows.
         sets |= {name: _try(feed, None) for name, feed in val.feeds.items() if limits[name]}
     results = joined(sets)
-    if settings.monitored in results.metrics or all(each.is_whole for each in sets.values()):
+    if key_of(settings.monitored, results.metrics) or all(each.is_whole for each in sets.values()):
         Monitor.choose(settings, results)
 
 

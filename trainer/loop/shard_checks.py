@@ -10,6 +10,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 
 from trainer.batches import Collation, Shard, Splitter
+from trainer.batches.layout import read_layout
 from trainer.batches.shards import OwnShards
 from trainer.errors import ConfigError, DataError
 from trainer.loop.fingerprints import Sketch, are_alike, difference, fingerprint_of, sketch_of
@@ -72,10 +73,13 @@ def require_additive_loss(
         return
     own = (shards[0].batch, shards[0].rows) if strategy.rank == 0 else None
     batch, rows = strategy.broadcast_object(own)
-    splitter = Splitter(task.split_batch if task.defines_split else None, 2, Notices(is_mute=True))
+    collation = collation._replace(rows=rows, batch_size=None)
+    # Not every model takes a single row, so a part gets two where there are enough.
+    fewest = 2 if (read_layout(batch, collation).rows or 0) >= 4 else 1
+    own_way = task.split_batch if task.defines_split else None
     try:
-        parts = splitter.split(
-            batch, collation._replace(rows=rows, batch_size=None), strategy.places
+        parts = Splitter(own_way, fewest, Notices(is_mute=True)).split(
+            batch, collation, strategy.places
         )
     except DataError:  # Each rank has collated its own rows, in a form that cannot be cut.
         return
@@ -116,7 +120,13 @@ def _make_rows_independent(module: nn.Module) -> None:
 def _mean_loss(shards: Sequence[Shard], strategy: Strategy, seed: int) -> float:
     with strategy.module.trial(strategy.devices):
         randomness.seed_all(seed * strategy.world_size + strategy.rank, strategy.devices)
-        output = strategy.step(shards)
+        try:
+            output = strategy.step(shards)
+        except Exception as error:
+            error.add_note(
+                "This was in a trial on part of a shard; trainer.check_shards=false skips it."
+            )
+            raise
     own = (0, 0) if output is None else (output.loss_sum.detach(), output.count)
     loss_sum, count = strategy.all_reduce_loss(*own)
     return strategy.broadcast_object(float(loss_sum) / (float(count) or 1))

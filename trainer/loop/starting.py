@@ -2,10 +2,12 @@
 
 import math
 import warnings
+import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 
 from trainer.loop import loaders
 from trainer.loop.evaluation import evaluate
@@ -18,29 +20,31 @@ from trainer.tables import table_weights
 from trainer.tables.sharded import SHARE
 from trainer.tasks import constant
 
+# The models that a run of this process has trained, or has loaded from a checkpoint.
+trained_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 
-def start_at_best_constant(strategy: Strategy, dataset: Any) -> bool:
-    """Set the output bias of a bundled model that has not been trained. True if it was set."""
+
+def start_at_best_constant(strategy: Strategy, dataset: Any) -> None:
+    """Set the output bias of a bundled model that has not been trained."""
     model, task = strategy.module.model, strategy.module.task
     if not hasattr(model, "constant_term") or not isinstance(dataset, SparseDataset):
-        return False
+        return
     name, divisor = model.constant_term()  # type: ignore[operator]
     named = strategy.parameters_by_name()
     if (bias := named.get(name)) is None or not bias.requires_grad:
-        return False
+        return
     layer = model.get_submodule(name.rpartition(".")[0])
     # A linear part starts at zero too, and may have been given trained weights with no bias.
     zeros = [bias, *table_weights(layer), *(p for n, p in layer.named_parameters() if n == SHARE)]
     if strategy.all_reduce_max(int(any(each.any() for each in zeros))):
-        return False
+        return
     split = strategy.splits.get(bias)
     targets = constant.Targets(dataset.targets, dataset.weights)
     best = constant.best_outputs(task, targets, split.height if split else len(bias))
     if best is None:
-        return False
+        return
     own = best[split.rows] if split else best
     bias.detach().copy_(torch.from_numpy(own * divisor).to(bias.dtype))
-    return True
 
 
 def score_start(val: Validation, module: ModelWithTask) -> dict[str, float] | None:

@@ -25,7 +25,7 @@ from trainer.loop.progress import Progress
 from trainer.loop.run import Run
 from trainer.loop.sanity import check_validation
 from trainer.loop.settings import Settings
-from trainer.loop.starting import start_at_best_constant
+from trainer.loop.starting import start_at_best_constant, trained_models
 from trainer.loop.state import Saver, Snapshot
 from trainer.loop.state.parts import OtherRanksBuffers, RandomState, weights_of
 from trainer.loop.state.snapshot import states_in
@@ -138,6 +138,7 @@ class Trainer:
             run = self._prepare(train, val, store)
             self.stop_reason, metrics = run.execute()
             self.carried = Carried.from_run(run.optimizers)
+            trained_models.add(self.model)
             return metrics
 
     def evaluate(self, loader: Loaders) -> dict[str, float]:
@@ -170,10 +171,9 @@ class Trainer:
         train_feed = Feed(train, strategy, settings.limit_batches)
         validation = Validation(val, strategy, settings.limit_batches)
         callbacks = Callbacks(self.callbacks, strategy)
-        carried, self.carried = self.carried, None
         dataset = getattr(train, "dataset", None)
         if isinstance(dataset, SparseDataset):
-            checks.check_encodings(self._encoding if carried else None, [train])
+            checks.check_encodings(self._encoding if self.carried else None, [train])
             self._encoding = dataset.encoding
             checks.check_encodings(self._encoding, by_name(val).values())
             self.task.check_training_rows(dataset)
@@ -219,11 +219,12 @@ class Trainer:
             buffers=OtherRanksBuffers(strategy),
             strategy=strategy,
         )
-        is_constant = False
         if saved is None:
-            if carried is not None:
-                carried.give_to(optimizers)
-            is_constant = settings.start_at_constant and start_at_best_constant(strategy, dataset)
+            if self.carried is not None:
+                self.carried.give_to(optimizers)
+            if settings.start_at_constant:
+                start_at_best_constant(strategy, dataset)
+            self.progress.start_is_trained = self.model in trained_models
             stepper.compiled.choose(callbacks.watcher())
         else:
             optimizers.require_same(states_in(saved))
@@ -231,8 +232,7 @@ class Trainer:
             validation.require_same_sets(self.progress.history)
             store.take_over(saved, self._extra, self.progress)
 
-        # By accuracy, say, a constant may beat a useful model.
-        is_unfair = is_constant and settings.monitored != "loss"
+        self.carried = None
         return Run(
             settings=settings,
             strategy=strategy,
@@ -245,7 +245,6 @@ class Trainer:
             progress=self.progress,
             callbacks=callbacks,
             folder=self.folder,
-            start_competes=settings.sanity_batches > 0 and not is_unfair,
         )
 
     @contextlib.contextmanager

@@ -16,6 +16,7 @@ from trainer.experiment.modes.job import Job
 from trainer.experiment.origin import Origin
 from trainer.experiment.room import require_room
 from trainer.loop import Trainer
+from trainer.loop.starting import trained_models
 from trainer.loop.state.parts import Weights
 from trainer.loop.step.carrying import Carried
 from trainer.readers import TorchData
@@ -37,6 +38,7 @@ class Start:
         if self.checkpoint is not None:
             weights, saved = Weights(self.model), self.checkpoint["model"]
             weights.load_state_dict(self.growth.widen(saved, weights) if self.growth else saved)
+            trained_models.add(self.model)
 
     def hand_over(self, trainer: Trainer) -> None:
         """Give it the optimizer's state, and let go of the checkpoint."""

@@ -58,6 +58,9 @@ class Carried:
         for name, optimization in optimizers.by_part.items():
             kind, saved = type(optimization.optimizer).__name__, self.by_turn.get(name)
             is_same = saved is not None and saved.state["initial_options"]["kinds"][0] == kind
+            if saved and saved.names is None:  # Only their order tells the parameters.
+                old, new = saved.state["initial_options"]["sizes"], optimization.group_sizes
+                is_same = is_same and old[: len(new)] == new
             # Any other optimizer's state may hold weights, or be laid out in its own way.
             if saved and is_same and sharded.is_elementwise(optimization.optimizer):
                 self._load(saved, optimization)

@@ -43,7 +43,7 @@ class Optimization:
         # What this run was given, to tell at a resume what the user has changed.
         self._initial: dict[str, Any] = {
             "kinds": [type(self.optimizer).__name__, type(self.schedule.scheduler).__name__],
-            "sizes": [len(group["params"]) for group in self.optimizer.param_groups],
+            "sizes": self.group_sizes,
             "groups": _options(self.optimizer.param_groups),
             "scheduler": copy.deepcopy(self.schedule.state_dict()),
         }
@@ -57,6 +57,10 @@ class Optimization:
         """Those of the `parameters`. A factory may have added some that the model lacks."""
         names: dict[Tensor, str] = {each: name for name, each in self._named.items()}
         return [names.get(each) for each in self.parameters]
+
+    @property
+    def group_sizes(self) -> list[int]:
+        return [len(group["params"]) for group in self.optimizer.param_groups]
 
     @property
     def lr(self) -> float:
