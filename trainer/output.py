@@ -15,6 +15,8 @@ _WEB_LOGIN = re.compile(r"(https?://)[^/@\s]*@", re.I)
 _QUERY_SECRET = re.compile(
     r"([?&;][\w-]*(?:password|pwd|token|secret|sig|signature|credential|key)=)[^&;\s]+", re.I
 )
+_WEBHOOK = re.compile(r"(://hooks\.slack\.com/|://[^/\s]+/api/webhooks/)\S+", re.I)
+_CONNECTION_SECRET = re.compile(r"((?:^|[\s;])(?:password|pwd)=)(?:'[^']*'|[^;\s]+)", re.I)
 PARTIAL = ".partial"
 
 
@@ -55,8 +57,10 @@ def printable(text: str) -> str:
 
 def without_passwords(text: str) -> str:
     """The text without the passwords and tokens of the addresses in it."""
+    text = _CONNECTION_SECRET.sub(r"\1", text)
     if "://" not in text:
         return text
+    text = _WEBHOOK.sub(r"\1", text)
     text = _WEB_LOGIN.sub(r"\1", _PASSWORD.sub(r"\1@", text))
     return _QUERY_SECRET.sub(r"\1", text)
 

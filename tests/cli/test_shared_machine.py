@@ -142,6 +142,9 @@ def test_secret_keys(name):
         "https://hunter2@host/a",
         "db://me:a/hunter2@host/runs",
         "https://host/a?x=1&api-key=hunter2",
+        "https://host/api/webhooks/1/hunter2",
+        "host=host/1 password='a hunter2' user=me",
+        "Server=host/1;Pwd=hunter2;Uid=me",
         "https://host/a?X-Amz-Signature=hunter2&x=1",
     ],
 )

@@ -92,6 +92,22 @@ def test_libffm_and_libsvm_grow(cli, monday, tuesday):
     assert_close(wider.scores("monday"), old.scores("monday"))
 
 
+class Reordering(torch.nn.Linear):
+    def __init__(self, in_features, is_saved):
+        super().__init__(in_features, 1)
+        self.register_buffer("order", torch.arange(in_features), persistent=is_saved)
+
+    def forward(self, x):
+        return super().forward(x.to_dense()[:, self.order])
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_saved_order_of_the_features_keeps_the_model_from_growing(cli, days, is_saved):
+    model = f"model._target_={__name__}.Reordering", f"model.is_saved={is_saved}"
+    further = f"checkpoint={cli(*MONDAY, *model).folder}", *GROW, *model, "data.grow=null"
+    assert ("its buffer order is not the checkpoint's" in cli(*further).out) == is_saved
+
+
 class WithOffsets(torch.nn.Module):
     def __init__(self, fields, has_sizes):
         super().__init__()

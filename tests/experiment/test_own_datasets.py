@@ -74,3 +74,18 @@ def test_a_sketch_takes_any_array_and_allows_for_rounding_and_moved_files():
     assert are_alike(sketch, sketch_of([x[:, ::-1] + 1e-9, "/there/cat.png", x.astype(int)]))
     assert not are_alike(sketch, sketch_of([x, "/here/cat.png", x.astype(int)]))
     assert not are_alike(sketch, sketch_of([x[:, ::-1], "/here/dog.png", x.astype(int)]))
+
+
+def doubled(samples):
+    features, targets = zip(*samples, strict=True)
+    return 2 * torch.stack(features), torch.stack(targets)
+
+
+@pytest.mark.parametrize("group", [[], ["data=torch"]])
+def test_training_further_keeps_the_kind_of_data_and_its_collate_fn(cli, group):
+    first = cli(*OWN, f"data.collate_fn={__name__}.doubled")
+    further = f"checkpoint={first.folder}", *group, *OWN[1:], "optimizer.lr=1e-30"
+    assert f"allow=['{__name__}.doubled']" in cli.refusal(*further)
+    second = cli(*further, f"allow=[{__name__}.doubled]")
+    losses = [run.json("metrics.json")["val"]["loss"] for run in (first, second)]
+    assert losses[1] == pytest.approx(losses[0])

@@ -134,3 +134,12 @@ def test_a_resume_fits_nothing_and_parses_nothing(cli, monkeypatch, kind):
     assert len(list(cli.home.glob("cache/parsed/*/manifest.json"))) == 1
     changed = cli.refusal(f"resume={run.folder}", "data.weighting=[max_abs]", folder=run.folder)
     assert "data.weighting is ['max_abs']" in changed
+
+
+def test_targets_that_have_moved_are_named_as_the_cause_of_a_poor_model(cli):
+    for day, mean in (("monday", 0), ("tuesday", 1000)):
+        rows = (f"{mean + row % 2} {row % 2 + 1}:1\n" for row in range(40))
+        (cli.home / day).write_text("".join(rows))
+    first = cli("data=libsvm", "data.train=monday", "task=regression", "trainer.max_epochs=1")
+    second = cli(f"checkpoint={first.folder}", "data.train=tuesday", "trainer.max_epochs=1")
+    assert "far from task.target_mean=0." in second.err

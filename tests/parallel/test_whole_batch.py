@@ -122,6 +122,21 @@ def test_dropout_batch_norm_and_noise_pass_the_check_and_leave_no_trace(two_gpus
     assert_close(train(), train(check_shards=False), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_random_augmentation_does_not_hide_a_loss_that_compares_rows(two_gpus, seed):
+    class Augmented(Task):
+        def step(self, model, batch):
+            views = (batch[0] + 0.5 * torch.randn_like(batch[0]) for _ in range(2))
+            a, b = (F.normalize(model(view)) for view in views)
+            pairs = torch.arange(len(a), device=a.device)
+            return StepOutput(F.cross_entropy(a @ b.T / 0.1, pairs, reduction="sum"), len(a))
+
+    torch.manual_seed(seed)
+    trainer = Trainer(nn.Linear(6, 8), Augmented(), sgd(), [1, 0], max_epochs=1)
+    with pytest.raises(ConfigError, match="all_gather"):
+        trainer.fit(DataLoader(pairs(64), 64))
+
+
 def test_replicas_that_gather_unequally_or_fail_do_not_wait_for_ever(two_gpus):
     class Uneven(Contrastive):
         def step(self, model, batch):

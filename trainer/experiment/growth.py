@@ -31,8 +31,8 @@ class Growth(NamedTuple):
                 "its weights do not grow likewise. It must be the checkpoint's model, with one "
                 "table for all features, sized by in_features or fields"
             )
-        for name, (old, own) in others.items():
-            if _are_indices(old, own) and not (self._have_moved(old, own) or _are_equal(old, own)):
+        for name, (old, own) in pairs.items():
+            if self._is_outdated(old, own):
                 return (
                     f"its buffer {name} is not the checkpoint's. If it is computed from the "
                     "fields, register it with persistent=False"
@@ -65,6 +65,17 @@ class Growth(NamedTuple):
             own.detach().index_copy_(dim, torch.from_numpy(self.moved).to(own.device), old.to(own))
         return True
 
+    def _is_outdated(self, old: Any, own: Any) -> bool:
+        """Whether saved whole numbers would point at other features in the wider model."""
+        if _are_indices(old, own):
+            return not (self._have_moved(old, own) or _are_equal(old, own))
+        has_grown = _shape(old) == (len(self.moved),) and _shape(own) == (self.width,)
+        if not (has_grown and _holds_whole_numbers(old) and _holds_whole_numbers(own)):
+            return False
+        before = old.numpy(force=True)
+        is_an_order = np.array_equal(np.sort(before), np.arange(len(before)))
+        return is_an_order and not np.array_equal(before, own.numpy(force=True)[self.moved])
+
     def _have_moved(self, old: Tensor, own: Tensor) -> bool:
         """Whether they are the numbers of the same features, as fields' offsets are."""
         before, places = old.numpy(force=True), np.append(self.moved, self.width)
@@ -94,11 +105,14 @@ def _shape(value: Any) -> tuple[int, ...]:
     return () if torch.nn.parameter.is_lazy(value) else tuple(getattr(value, "shape", ()))
 
 
+def _holds_whole_numbers(value: Any) -> bool:
+    is_real = isinstance(value, Tensor) and not value.is_meta
+    return is_real and value.dtype in (torch.int32, torch.int64) and value.dim() > 0
+
+
 def _are_indices(old: Any, own: Any) -> bool:
     """Whether they are whole numbers, which a constructor may have computed from the sizes."""
-    if not (isinstance(old, Tensor) and isinstance(own, Tensor)) or own.is_meta:
-        return False
-    return own.dtype in (torch.int32, torch.int64) and own.dim() > 0 and old.shape == own.shape
+    return _holds_whole_numbers(old) and _holds_whole_numbers(own) and old.shape == own.shape
 
 
 def _are_equal(old: Tensor, own: Tensor) -> bool:

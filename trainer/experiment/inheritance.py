@@ -93,8 +93,6 @@ def for_warm_start(composed: Plain, saved: Plain, given: Given) -> Plain:
 
 def _data_to_go_on(composed: Plain, saved: Plain) -> Plain:
     split = {key: saved[key] for key in ("val_split", "val_fraction")}
-    if saved["_target_"].endswith(".TorchData"):
-        return composed | split
     data = {key: value for key, value in composed.items() if key in DATA_KEYS}
     if saved["_target_"] != composed["_target_"]:
         data |= dict.fromkeys(("train", "val", "test"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from trainer.readers.torch_data import known_classes
 from trainer.sparse import SparseDataset
-from trainer.tasks import Task, constant
+from trainer.tasks import Regression, Task, constant
 
 log = logging.getLogger("trainer")
 _MARGIN = 0.99  # A loss within a hundredth of the constant's is no better.
@@ -29,6 +29,13 @@ def _targets(task: Task, dataset: Any) -> constant.Targets:
     return constant.Targets(known_classes(dataset) if is_plain else None)
 
 
+def _targets_have_moved(task: Any, train: Any) -> bool:
+    """A regression that is trained further keeps the mean and scale of its first targets."""
+    if not (isinstance(task, Regression) and isinstance(train, SparseDataset)):
+        return False
+    return bool(abs(train.targets.mean() - task.target_mean) > task.target_scale)
+
+
 def warn_if_no_better(
     task: Task,
     datasets: Mapping[str, Any],
@@ -46,7 +53,12 @@ def warn_if_no_better(
     if goal is None or training_goal is None or not loss >= goal:
         return
 
-    if losses["train"] > 1.1 * training_goal:
+    if _targets_have_moved(task, train):
+        cause = (
+            f"The targets are now far from task.target_mean={task.target_mean:.4g}. Raise "
+            "optimizer.lr, or start a new run"
+        )
+    elif losses["train"] > 1.1 * training_goal:
         cause = (
             "It does not even fit the training rows. Lower optimizer.lr, or scale the features: "
             "'data.weighting=[standardise]' if they are dense, or else [max_abs]"

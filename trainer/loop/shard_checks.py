@@ -1,6 +1,7 @@
 """Checks, before the first step, that several devices or ranks will give one device's result."""
 
 import math
+import statistics
 from collections.abc import Sequence
 from typing import Any
 
@@ -18,7 +19,8 @@ from trainer.notices import Notices
 from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness
 
-_DRAWS = 8  # Of a loss that is random, to learn how much it varies.
+_DRAWS = 32  # Of a loss that is random, to learn how much it varies.
+_STANDARD_ERRORS = 5  # Chance gives such a gap in about 1 run of 200,000.
 _ROUNDING, _ROUNDING_IN_HALF_PRECISION = 2e-3, 3e-2
 _NOISY = _BatchNorm, _DropoutNd, nn.MultiheadAttention, nn.RNNBase
 _SAME_DATA = (
@@ -95,14 +97,17 @@ def require_additive_loss(
         for draw in range(_DRAWS):
             together.append(_mean_loss(whole, strategy, seed=2 * draw))
             apart.append(_mean_loss(parts, strategy, seed=2 * draw + 1))
-            if not _differ(together, apart, _rounding_of(module)):
+            if not math.isfinite(together[-1] + apart[-1]):
+                return  # The first step will report that.
+            if draw in (0, _DRAWS - 1) and not _differ(together, apart, _rounding_of(module)):
                 return
     raise ConfigError(
-        f"{type(task).__name__}.{module.step_name} gives a mean loss of {together[0]:.4g} on one "
-        f"device, but {apart[0]:.4g} for the same rows on several, so the devices would change the "
-        "result. Return the loss's sum and not its mean. If rows are compared with each other, "
-        "take them from all devices with self.all_gather. If you mean each shard to stand alone, "
-        "set trainer.check_shards=false."
+        f"{type(task).__name__}.{module.step_name} gives a mean loss of "
+        f"{statistics.fmean(together):.4g} on one device, but {statistics.fmean(apart):.4g} for "
+        "the same rows on several, so the devices would change the result. It must return the "
+        "loss's sum and not its mean, and take any rows that it compares with self.all_gather, "
+        "among which its own need not come first. If you mean each shard to stand alone, set "
+        "trainer.check_shards=false."
     )
 
 
@@ -133,12 +138,11 @@ def _mean_loss(shards: Sequence[Shard], strategy: Strategy, seed: int) -> float:
 
 
 def _differ(together: list[float], apart: list[float], rounding: float) -> bool:
-    """Whether the two are further apart than rounding, and than their own draws are."""
-    if not all(map(math.isfinite, together + apart)):
-        return False  # The first step will report that.
-    gap = max(min(together) - max(apart), min(apart) - max(together))
-    noise = max(max(each) - min(each) for each in (together, apart))
-    return gap > 2 * noise + rounding * max(map(abs, together + apart)) + 1e-6
+    """Whether their means are further apart than rounding and chance would put them."""
+    means = statistics.fmean(together), statistics.fmean(apart)
+    variance = statistics.pvariance(together) + statistics.pvariance(apart)
+    chance = _STANDARD_ERRORS * math.sqrt(variance / max(len(apart) - 1, 1))
+    return abs(means[0] - means[1]) > chance + rounding * max(map(abs, means)) + 1e-6
 
 
 def _rounding_of(module: Any) -> float:
