@@ -96,9 +96,11 @@ class World:
         for content in (last, best):
             actual = torch.cat([each.flatten() for each in content["model"].values()])
             expected = self.problem.weights(rates[: content["step"]])
-            assert np.abs(actual.numpy() - expected).max() < 2e-2 * np.abs(expected).max()
+            assert np.abs(actual.numpy() - expected).max() <= 2e-2 * np.abs(expected).max()
         recorded = [float(row["val_loss"]) for row in history]
-        assert folder in self.harmed or recorded[best["step"] - 1] == min(recorded)
+        best_loss = recorded[best["step"] - 1] if best["step"] else best["metrics"]["loss"]
+        assert best["step"] or best_loss == pytest.approx(self.problem.loss([]))
+        assert folder in self.harmed or best_loss <= min(recorded)
 
         config = yaml.safe_load((folder / "config.yaml").read_text())
         assert config == last["config"]
@@ -109,7 +111,7 @@ class World:
         assert told == rates and config["optimizer"]["lr"] == self.lr[folder]
         assert (folder / "metrics.json").exists() == is_finished
         if is_finished:
-            assert run.metrics["val"]["loss"] == recorded[best["step"] - 1]
+            assert run.metrics["val"]["loss"] == best_loss
         self.check_table()
 
     def check_table(self):

@@ -196,7 +196,7 @@ class RefusingOnRankZero(Net):
 
 
 class DyingInMidSave(Net):
-    """Rank 1 is killed, once, with part of its third share file written."""
+    """Rank 1 is killed, once, with part of its third share file after the start's written."""
 
     def __init__(self, in_features, out_features, marker=None):
         super().__init__(in_features, out_features)
@@ -205,7 +205,7 @@ class DyingInMidSave(Net):
         append, writes = checksum.append, itertools.count(1)
 
         def append_or_die(file):
-            if next(writes) == 3 and not os.path.exists(marker):
+            if next(writes) == 4 and not os.path.exists(marker):
                 open(marker, "w").close()
                 os.kill(os.getpid(), signal.SIGKILL)
             append(file)
