@@ -12,6 +12,7 @@ from torch.testing import assert_close
 
 from tests.support.data import csr, dataset, matrix, sgd, weights
 from tests.support.ranks import on_ranks
+from tests.support.user_code import Net
 from trainer import (
     Callback,
     SparseDataset,
@@ -24,6 +25,7 @@ from trainer import (
     read_libsvm,
 )
 from trainer.errors import DataError
+from trainer.parallel.traces import traces_removed
 from trainer.tasks import Classification, Multilabel, Regression
 
 TRAIN, VAL = SparseLoader(dataset(200), 20), SparseLoader(dataset(100, seed=1))
@@ -176,3 +178,13 @@ def test_a_later_file_that_was_read_otherwise_is_refused_and_nothing_is_lost(tmp
     with caplog.at_level("INFO", "trainer"):
         trainer.fit(SparseLoader(read_libsvm(tmp_path / "later", like=train)))
     assert "goes on from the state" in caplog.text
+
+
+def test_a_first_read_of_the_device_in_a_trial_keeps_no_parameter_that_stood_in():
+    model = Net(4, 1)
+    own = model.head.bias
+    with traces_removed(model):
+        model.head.bias = torch.nn.Parameter(own + 1)  # As FSDP2 does while a block runs.
+        assert model.device.type == "cpu"
+        model.head.bias = own
+    assert model.head.bias is own

@@ -31,7 +31,8 @@ def on_ranks(function, *arguments, ranks=2):
                 child.start()
             for child in children:
                 child.join(max(deadline - time.monotonic(), 0))
-            assert [child.exitcode for child in children] == [0] * ranks
+            codes = [child.exitcode for child in children]
+            assert codes == [0] * ranks, f"the ranks ended with {codes}"
         finally:
             for child in children:
                 child.kill()

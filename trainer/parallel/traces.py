@@ -24,7 +24,7 @@ def traces_removed(module: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for part in module.modules():
             attributes, registered = vars(part), _registered(part)
-            stack.callback(_refill, attributes, dict(attributes))
+            stack.callback(_put_back_attributes, attributes, dict(attributes))
             stack.callback(_register_again, part, registered)
             if getattr(part, "max_norm", None) and isinstance(registered.get("weight"), Tensor):
                 _restore_values_at_exit(stack, registered["weight"])  # A lookup changes it.
@@ -36,6 +36,11 @@ def traces_removed(module: nn.Module) -> Iterator[None]:
 
 def _registered(module: nn.Module) -> dict[str, Any]:
     return {name: value for kind in _REGISTRIES for name, value in vars(module)[kind].items()}
+
+
+def _put_back_attributes(attributes: dict[str, Any], old: dict[str, Any]) -> None:
+    """A first read of `.device` replaces the registries, and the old ones are then out of date."""
+    _refill(attributes, old | {kind: attributes[kind] for kind in _REGISTRIES})
 
 
 def _register_again(module: nn.Module, old: dict[str, Any]) -> None:
