@@ -41,9 +41,10 @@ def write_provenance(folder: Path, config: Config, facts: Mapping[str, Any]) -> 
             versions[name] = importlib.metadata.version(name)
     with replacing(folder / "config.yaml") as partial:
         OmegaConf.save(escaped(config.to_record()), partial)
+    plain = config.to_plain()
     known = {
         "revision": migrate.REVISION,
-        "arguments": [hidden_in(text, config.to_plain()) for text in sys.argv[1:]],
+        "arguments": [hidden_in(text, plain) for text in sys.argv[1:]],
         "simulated": config.simulate,
         "versions": versions,
     }

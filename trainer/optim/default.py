@@ -24,8 +24,7 @@ _ACCUMULATOR = 1e-6
 
 def sizes_for_adam(module: nn.Module) -> dict[Tensor, int]:
     """The parameters outside its tables and bundled models, if they hold over two matrices."""
-    parts = module.modules()
-    kept = [each for each in parts if _suits_adagrad(each)]
+    kept = [each for each in module.modules() if _suits_adagrad(each)]
     for_adagrad = {parameter for each in kept for parameter in each.parameters()}
     dense = [each for each in module.parameters() if each not in for_adagrad]
     dense = [each for each in dense if not nn.parameter.is_lazy(each)]

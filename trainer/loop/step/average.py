@@ -161,14 +161,11 @@ class Average:
             self._notices.warn(f"{name} {_TABLE_CHANGED}", about=_TABLE_CHANGED)
 
     def _refuse_changes(self) -> None:
-        if self._averages:
-            for names in filter(
-                None,
-                self.strategy.all_gather_object(
-                    self._changed(self._averages.keys() - self._renormed)
-                ),
-            ):
-                raise ConfigError(f"{names[0]} {_AVERAGE_CHANGED}")
+        if not self._averages:
+            return
+        own = self._changed(self._averages.keys() - self._renormed)
+        for names in filter(None, self.strategy.all_gather_object(own)):
+            raise ConfigError(f"{names[0]} {_AVERAGE_CHANGED}")
 
     def state_dict(self) -> dict[str, Any] | None:
         """Within `evaluating`."""
