@@ -10,6 +10,7 @@ from torch.testing import assert_close
 from tests.support.data import csr, matrix
 from trainer import SparseLinear, optim
 from trainer.errors import ConfigError, DataError
+from trainer.tables import Deferring
 
 RULES = [
     ("SGD", {}),
@@ -45,7 +46,7 @@ def test_rows_follow_torchs_dense_rule(device, name, options, outputs, deferred)
         x = matrix(5, density=0.15 * (seed != 2), seed=seed)
         ours.zero_grad(), theirs.zero_grad()
         table = layer.table
-        with table.deferring() if deferred else contextlib.nullcontext():
+        with Deferring([table]) if deferred else contextlib.nullcontext():
             for _ in range(1 + seed % 2):  # Sometimes the table is used twice.
                 (layer(csr(x, device)) - 1).square().sum().backward()
                 (reference(csr(x).to_dense()) - 1).square().sum().backward()

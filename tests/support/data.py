@@ -52,4 +52,4 @@ def triton_backend():
     pytest.importorskip("triton")
     from trainer.backends.gpu import TritonBackend
 
-    return TritonBackend()
+    return TritonBackend(is_checked=False)

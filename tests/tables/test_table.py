@@ -53,6 +53,6 @@ def test_a_step_that_was_cut_short_leaves_no_gradient_for_the_next_fit(monkeypat
     model = nn.Sequential(SparseLinear(30, 4), nn.Linear(4, 1))
     twin = copy.deepcopy(model)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(optim.Adagrad, "_step_group", interrupt)
+        patch.setattr(optim.Adagrad, "take_gradients", interrupt)
         fit(model)
     torch.testing.assert_close(fit(model), fit(twin), atol=0, rtol=0)

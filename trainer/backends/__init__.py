@@ -1,6 +1,16 @@
 """The kernels that tables and loaders need, and the choice among them."""
 
-from trainer.backends.base import Backend, Loss, Plan, Product, RowGradient, Rows, Rule, StoredRows
+from trainer.backends.base import (
+    Backend,
+    Loss,
+    Plan,
+    Pooled,
+    Product,
+    RowGradient,
+    Rows,
+    Rule,
+    StoredRows,
+)
 from trainer.backends.choice import NUMBA, TORCH, backend_for, backend_named, name_of_backend, using
 
 __all__ = [
@@ -9,6 +19,7 @@ __all__ = [
     "Backend",
     "Loss",
     "Plan",
+    "Pooled",
     "Product",
     "RowGradient",
     "Rows",

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainer.placement.devices import upload
 from trainer.placement.layouts import Csr
 
 
@@ -26,6 +27,14 @@ class Product(NamedTuple):
 
     matrix: Csr
     upstream: Tensor
+
+    @classmethod
+    def sum_of(cls, parts: Sequence["Product"]) -> "Product":
+        """Add up gradients of one table, by stacking the rows of their factors."""
+        if len(parts) == 1:
+            return parts[0]
+        matrix = Csr.stack([part.matrix for part in parts])
+        return cls(matrix, torch.cat([part.upstream for part in parts]))
 
 
 class Rows(NamedTuple):
@@ -53,6 +62,14 @@ class Dealt(NamedTuple):
     values: Tensor
 
 
+class Pooled(NamedTuple):
+    """A factorization machine's term for each row and output, and what its gradient needs."""
+
+    pairs: Tensor
+    sums: Tensor  # Of each row's vectors, times their values.
+    scales: Tensor  # What each row's sum over pairs was multiplied by.
+
+
 @dataclass(frozen=True)
 class Rule(abc.ABC):
     """One optimizer step's arithmetic, with any bias correction already folded in."""
@@ -62,6 +79,7 @@ class Rule(abc.ABC):
     eps: float = 0.0
     beta: float = 0.0
     beta2: float = 0.0
+    on_device: Tensor | None = None  # Where a CUDA graph reads `numbers()` anew at each replay.
 
     state: ClassVar[tuple[str, ...]] = ()  # The names of the tensors kept for each weight.
     kernel: ClassVar[str | None] = None  # The name of other back ends' kernel for it, if any.
@@ -103,6 +121,9 @@ class Backend(abc.ABC):
     # To count distinct rows, the host must wait for a GPU. A back end that pads makes room for as
     # many as there could be, and fills it with repeats of the last row, whose values are zero.
     pads: ClassVar[bool] = False
+    # Whether a CUDA graph can hold its work. It then ignores any entries after a matrix's last row,
+    # whose column is the matrix's width, and reads a rule's numbers `on_device`.
+    is_capturable: ClassVar[bool] = False
 
     @abc.abstractmethod
     def supports(self, tensors: Sequence[Tensor], rule: Rule | None) -> bool:
@@ -117,8 +138,8 @@ class Backend(abc.ABC):
         """Raise if a kernel would go out of bounds on `matrix`. No other method checks this."""
 
     @abc.abstractmethod
-    def multiply(self, matrix: Csr, dense: Tensor) -> Tensor:
-        """Return `matrix @ dense`."""
+    def multiply(self, matrix: Csr, dense: Tensor, bias: Tensor | None = None) -> Tensor:
+        """Return `matrix @ dense + bias`."""
 
     @abc.abstractmethod
     def compact(self, matrix: Csr) -> tuple[Tensor, Csr]:
@@ -165,6 +186,61 @@ class Backend(abc.ABC):
         lengths = cells.new_zeros(ranks * rows).index_add_(0, cells, torch.ones_like(cells))
         columns = matrix.columns[order] // ranks
         return Dealt(lengths.view(ranks, rows).int(), columns.int(), matrix.values[order])
+
+    def sum_rows(self, matrix: Tensor) -> Tensor:
+        return matrix.sum(0)
+
+    def split_fields(self, matrix: Csr, starts: np.ndarray) -> Csr:
+        """Give each field of each row a row of its own. `starts` omits the first field's."""
+        offsets, columns, values, width = matrix
+        boundaries = upload(torch.from_numpy(starts), columns.device)
+        fields = torch.bucketize(columns.contiguous(), boundaries, right=True)
+        cells = matrix.row_numbers().long() * (len(starts) + 1) + fields
+        cells, order = cells.sort(stable=True)  # A row's columns may be out of order.
+        count = (len(offsets) - 1) * (len(starts) + 1)
+        bounds = torch.arange(count + 1, device=cells.device)
+        new_offsets = torch.searchsorted(cells, bounds, out_int32=offsets.dtype == torch.int32)
+        return Csr(new_offsets, columns[order], values[order], width)
+
+    def sum_pairs(self, vectors: Tensor, scale: float, is_total: bool) -> Tensor:
+        """Sum the products of all pairs of a row's vectors, times `scale`.
+
+        `vectors` is (rows, fields, width). The result is (rows, width), or its total, (rows, 1).
+        """
+        # It is half of (the square of the sum, less the sum of the squares).
+        pairs = (vectors.sum(1).square() - vectors.square().sum(1)) * (scale / 2)
+        return pairs.sum(1, keepdim=True) if is_total else pairs
+
+    def add_pair_gradient(
+        self, vectors: Tensor, scale: float, upstream: Tensor, other: Tensor
+    ) -> Tensor:
+        """Return the gradient of `sum_pairs`, plus the vectors' `other` one."""
+        others = vectors.sum(1, keepdim=True) - vectors
+        return other.addcmul(others, upstream[:, None], value=scale)
+
+    def pools_pairs(self, factors: int) -> bool:
+        """Return whether `pool_pairs` and `pooled_gradient` exist for vectors of that length."""
+        return False
+
+    def pool_pairs(self, matrix: Csr, table: Tensor, outputs: int, is_mean: bool) -> Pooled:
+        """Compute a factorization machine's term for the pairs of each row's features."""
+        raise NotImplementedError
+
+    def pooled_gradient(
+        self, matrix: Csr, table: Tensor, pooled: Pooled, upstream: Tensor
+    ) -> Product:
+        raise NotImplementedError
+
+    def has_logistic_loss(
+        self, logits: Tensor, positive_weights: Tensor | None, reduction: str
+    ) -> bool:
+        return False
+
+    def logistic_loss(
+        self, logits: Tensor, targets: Tensor, positive_weights: Tensor | None, reduction: str
+    ) -> tuple[Tensor, Tensor]:
+        """Return the binary cross-entropy of a matrix, and each logit's derivative."""
+        raise NotImplementedError
 
     def update_dense(
         self, rule: Rule, weights: list[Tensor], grads: list[Tensor], state: list[list[Tensor]]

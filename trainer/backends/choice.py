@@ -1,14 +1,13 @@
 """The choice of back end: numba on the CPU, the configured one on a GPU, and otherwise torch."""
 
 import contextlib
-import functools
 from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
+from trainer.backends import check
 from trainer.backends.base import Backend, Rule
-from trainer.backends.check import require_agreement
 from trainer.backends.cpu.backend import NumbaBackend
 from trainer.backends.reference import TorchBackend
 from trainer.errors import ConfigError
@@ -25,7 +24,7 @@ def backend_for(*tensors: Tensor, rule: Rule | None = None) -> Backend:
 
 
 def _chosen_for(device: torch.device) -> Backend:
-    for backend, devices in _choices[::-1]:
+    for backend, devices in reversed(_choices):
         if device in devices:
             return backend
     return TORCH
@@ -60,12 +59,7 @@ def backend_named(setting: str, devices: Sequence[torch.device]) -> Backend:
             f"trainer.backend is 'triton', but {error.name} is not installed. It comes with "
             "torch's CUDA builds for Linux; run pip install triton, or set trainer.backend=torch."
         ) from error
-    for device in devices:
-        _check_once(TritonBackend, device, torch.cuda.get_device_name(device))
-    return TritonBackend()
-
-
-@functools.cache
-def _check_once(kind: type[Backend], device: torch.device, device_name: str) -> None:
-    """Check once per GPU. The name is in the key, as an index can mean another GPU later on."""
-    require_agreement(kind(), device)
+    backend = TritonBackend()
+    for device in devices:  # Each other kernel is checked at its first use, for its own sizes.
+        backend.require_agreement(check.batches, device)
+    return backend

@@ -12,6 +12,8 @@ from trainer.backends.base import Backend, Product, RowGradient, Rows, Rule, Sto
 from trainer.placement.devices import upload
 from trainer.placement.layouts import Csr, row_sparse
 
+_LONGEST_PIECE = 256
+
 
 @final
 class TorchBackend(Backend):
@@ -38,8 +40,8 @@ class TorchBackend(Backend):
     def check(self, matrix: Csr) -> None:
         """Do nothing, since torch's operators check their own indices."""
 
-    def multiply(self, matrix: Csr, dense: Tensor) -> Tensor:
-        return F.embedding_bag(
+    def multiply(self, matrix: Csr, dense: Tensor, bias: Tensor | None = None) -> Tensor:
+        out = F.embedding_bag(
             matrix.columns,
             dense,
             matrix.offsets,
@@ -47,6 +49,7 @@ class TorchBackend(Backend):
             per_sample_weights=matrix.values,
             include_last_offset=True,
         )
+        return out if bias is None else out.add_(bias)
 
     def compact(self, matrix: Csr) -> tuple[Tensor, Csr]:
         distinct, positions = matrix.columns.unique(return_inverse=True)
@@ -60,7 +63,19 @@ class TorchBackend(Backend):
         offsets = F.pad(counts.cumsum(0), (1, 0))
         sources = matrix.row_numbers()[order].long()
         transposed = Csr(offsets, sources, matrix.values[order], len(upstream))
-        return Rows(distinct.long(), self.multiply(transposed, upstream))
+        return Rows(distinct.long(), self._multiply_in_pieces(transposed, upstream))
+
+    def _multiply_in_pieces(self, matrix: Csr, dense: Tensor) -> Tensor:
+        """Multiply a matrix whose rows may be long. On a GPU, one thread would sum each of them."""
+        offsets, entries = matrix.offsets, len(matrix.columns)
+        if matrix.width <= _LONGEST_PIECE:
+            return self.multiply(matrix, dense)
+        cuts = torch.arange(0, entries, _LONGEST_PIECE, device=offsets.device)
+        bounds = torch.cat([offsets, cuts]).sort().values
+        pieces = self.multiply(matrix._replace(offsets=bounds), dense)
+        numbers = torch.arange(len(pieces), device=offsets.device)
+        firsts = torch.searchsorted(bounds, offsets)
+        return F.embedding_bag(numbers, pieces, firsts, mode="sum", include_last_offset=True)
 
     def sum_repeats(self, gradient: Rows, height: int) -> Rows:
         shape = height, *gradient.values.shape[1:]

@@ -124,7 +124,7 @@ def start_job(config: Config, folder: Path, resolved: Callable[[], Resolved]) ->
         plan = _plan_of_all_ranks(devices) if config.is_distributed else plan_rows(devices, None)
         config, origin, home = resolved()
         # A checkpoint may have chosen these.
-        plan = with_backends(with_parts(plan, config.place), config.trainer.backend)
+        plan = with_backends(with_parts(plan, config.place), config.trainer.gpu_backend)
         traffic = Traffic(simulation) if simulation else None
         job = Job(config, origin, home, folder, devices, ids, plan, traffic)
         if job.writes:

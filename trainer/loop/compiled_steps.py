@@ -87,7 +87,7 @@ class CompiledSteps:
         loss_sums = backend_for(model.weight).train_linear(
             as_stored(dataset.features, model.weight.device),
             rows,
-            len(batches[0]),
+            self.train.loader.batch_size,
             loss,
             plans[model.weight],
             plans.get(model.bias),
@@ -175,7 +175,7 @@ def _obstacle_in_model(model: Any, optimizer: Any) -> str | None:
     is_inherited = [getattr(kind, name) is getattr(SparseLinear, name) for name in _FORWARD_METHODS]
     if not all(is_inherited) or is_patched(model) or model._compiled_call_impl is not None:
         return f"{kind.__name__} has its own forward pass"
-    if _has_hooks(model) or torch.is_anomaly_enabled():
+    if has_hooks(model) or torch.is_anomaly_enabled():
         return "the model has hooks"
     own = {model.weight, model.bias} - {None}
     if own != set(parameters_of(optimizer)) or not all(each.requires_grad for each in own):
@@ -202,9 +202,10 @@ def _is_own_scheduler(scheduler: Any) -> bool:
     return any(map(_is_own_scheduler, getattr(scheduler, "_schedulers", ())))
 
 
-def _has_hooks(model: nn.Module) -> bool:
-    """Whether the model or a parameter has a hook. torch has no public way to ask."""
+def has_hooks(model: nn.Module) -> bool:
+    """Whether a module or one of its own parameters has a hook. torch has no public way to ask."""
     for name in _HOOK_LISTS:
         if getattr(model, f"_{name}") or getattr(torch_module, f"_global_{name}"):
             return True
-    return any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
+    own = [each for each in dict.values(model._parameters) if each is not None]
+    return any(each._backward_hooks or each._post_accumulate_grad_hooks for each in own)

@@ -41,6 +41,11 @@ class MeanWeight:
             self._sums[1] += rows
         return at_least_one(rows * (self._sums[0] / at_least_one(self._sums[1])).float())
 
+    @property
+    def follows_batches(self) -> bool:
+        """Whether the mean is that of the rows so far, and so changes with each step."""
+        return bool(self._is_weighted) and self.known is None
+
     def mark(self) -> Any:
         return self._is_weighted, self._sums
 

@@ -5,7 +5,7 @@ import contextlib
 import math
 import time
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,14 @@ from trainer.parallel.strategies import Strategy
 
 _COUNT = "/count"  # Of the loss. A scalar may be missing from some batches, so each has its own.
 _OWN = "/own/"
+
+
+class Loss(NamedTuple):
+    """The loss of one step, over all its batches and all ranks. It stays on the device."""
+
+    total: Tensor
+    items: Any  # What the task has counted: rows, their weights, or tokens.
+    divisor: Any  # The gradient is that of `total / divisor`.
 
 
 class LossMeter:
@@ -47,6 +55,10 @@ class LossMeter:
 
     def note(self, name: str, value: Tensor | float) -> None:
         self._pending[name].append(value)
+
+    def noted(self) -> list[tuple[str, Tensor | float]]:
+        """List what has been noted since the last `synchronize`."""
+        return [(name, value) for name, values in self._pending.items() for value in values]
 
     def mark(self) -> dict[str, int]:
         return {name: len(values) for name, values in self._pending.items()}

@@ -16,7 +16,7 @@ _AROUND_THE_STEP = (
     *("max_epochs", "max_steps", "max_time", "limit_batches", "patience", "monitor", "direction"),
     *("eval_every", "checkpoint_every", "keep_best", "save_frozen_once", "sanity_batches"),
     *("backend", "deterministic", "collective_timeout", "shutdown_timeout", "check_shards"),
-    *("start_at_constant", "sync_batch_norm", "scheduler_interval", "profile"),
+    *("start_at_constant", "sync_batch_norm", "scheduler_interval", "profile", "cuda_graph"),
 )
 
 
@@ -35,6 +35,7 @@ class SettingKeywords(TypedDict, total=False):
     patience: int | None
     compile: bool
     backend: str
+    cuda_graph: bool
     collective_timeout: int | None
     shutdown_timeout: int | None
     max_time: float | None
@@ -80,6 +81,8 @@ class Settings:
     """`torch.compile` the model, but for sparse layers. On several GPUs it needs `strategy=ddp`."""
     backend: str = "auto"
     """The kernels for a GPU: `torch` or `triton`. `auto` is `torch`. The CPU always uses numba."""
+    cuda_graph: bool = False
+    """Capture the step as a CUDA graph, and replay it. `backend=auto` is then `triton`."""
     collective_timeout: int | None = None
     """Seconds that a rank waits for the others before the job fails. `null` is 30 minutes."""
     shutdown_timeout: int | None = None
@@ -143,6 +146,11 @@ class Settings:
     def epochs(self) -> int | None:
         """The limit on epochs. The default one holds only if there is no other limit."""
         return self.max_epochs or (None if self.max_steps else DEFAULT_EPOCHS)
+
+    @property
+    def gpu_backend(self) -> str:
+        """The value of `backend`. To ask for a graph is to ask for the kernels that it needs."""
+        return "triton" if self.cuda_graph and self.backend == "auto" else self.backend
 
     @property
     def monitored(self) -> str:

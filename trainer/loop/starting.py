@@ -44,7 +44,7 @@ def start_at_best_constant(strategy: Strategy, dataset: Any) -> None:
     layer = model.get_submodule(name.rpartition(".")[0])
     # A linear part starts at zero too, and may have been given trained weights with no bias.
     zeros = [bias, *tables_in(layer)]
-    if strategy.all_reduce_max(int(any(each.any() for each in zeros))):
+    if strategy.all_reduce_max(int(any(each.count_nonzero() for each in zeros))):
         return
     split = strategy.splits.get(bias)
     targets = constant.Targets(dataset.targets, dataset.weights)

@@ -1,6 +1,6 @@
 """One training step, from its batches to the update of the weights."""
 
-import contextlib
+import functools
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
@@ -13,8 +13,9 @@ from trainer.loop.callbacks import Callbacks
 from trainer.loop.compiled_steps import CompiledSteps
 from trainer.loop.fetcher import DataFetcher
 from trainer.loop.freezing import Freezing
+from trainer.loop.graphs import StepGraph
 from trainer.loop.mean_weight import MeanWeight
-from trainer.loop.meter import LossMeter
+from trainer.loop.meter import Loss, LossMeter
 from trainer.loop.micro_batches import MicroBatches, Pass
 from trainer.loop.optimizers import ManagedOptimizer, Optimizers
 from trainer.loop.progress import Progress
@@ -25,19 +26,11 @@ from trainer.parallel.module import at_least_one
 from trainer.parallel.shard_check import require_additive_loss
 from trainer.placement.shortage import Shortage
 from trainer.sparse import SparseLoader
-from trainer.tables import Table
+from trainer.tables import Deferring, Table
 from trainer.tasks import StepOutput
 
 Batches = Sequence[list[Shard]]  # Each batch has a shard for each of this process's devices.
 _ALLOW_FUSING = {"precision", "compile", "ema_decay", "micro_batch"}
-
-
-class Loss(NamedTuple):
-    """The loss of one step, over all its batches and all ranks. It stays on the device."""
-
-    total: Tensor
-    items: Any  # What the task has counted: rows, their weights, or tokens.
-    divisor: Any  # The gradient is that of `total / divisor`.
 
 
 class StepsTaken(NamedTuple):
@@ -52,7 +45,8 @@ class TrainStep:
     """Takes a run's steps. `_step` and `_compute_gradients` are all that happens in one.
 
     Only a linear model's steps on the CPU may go another way, if no setting or callback changes
-    them: `CompiledSteps` then takes many at once.
+    them: `CompiledSteps` then takes many at once. On a GPU, a `StepGraph` may replay what
+    `_forward_and_backward` and the update have launched before.
     """
 
     def __init__(
@@ -80,6 +74,7 @@ class TrainStep:
             and settings.precision != "fp16"
             and not callbacks.gradient_reader
         )
+        self.graph = StepGraph.if_possible(settings, self.strategy, optimizers)
 
     def advance(self, meter: LossMeter, most: Callable[[], int]) -> StepsTaken:
         """Take one step, or up to `most()` compiled ones. At an epoch's end it may take none."""
@@ -113,7 +108,8 @@ class TrainStep:
                 fused = managed.tables_to_fuse() if self._may_fuse else {}
                 losses.append(self._compute_gradients(managed, batches, meter, fused))
                 self._before_update(managed)
-                managed.step(fused)
+                if not (self.graph and self._may_fuse and self.graph.replay_update(fused)):
+                    managed.step(fused)
             managed.scaler.update()
             managed.step_schedule()
         if self.average.decay:
@@ -172,9 +168,12 @@ class TrainStep:
                 parameter.grad = None
             passes = [each for shards in batches for each in micro_batches.cut(shards)]
             pieces = len(passes) / len(batches)
+            run = self._forward_and_backward
+            if self.graph:
+                run = functools.partial(self.graph.run, run, mean_weight)
             try:
                 with self.strategy.attempt():
-                    loss = self._forward_and_backward(managed, passes, pieces, meter, fused)
+                    loss = run(managed, passes, pieces, meter, fused)
             except Shortage as shortage:
                 usage = shortage.usage
             else:
@@ -222,9 +221,7 @@ class TrainStep:
             is_last = number == len(passes) - 1
             # Tables defer only now, so that a backward pass of the task's own finds them as usual.
             if fused and pieces == 1:  # Otherwise they would keep every piece until the update.
-                with contextlib.ExitStack() as stack:
-                    for table in fused:
-                        stack.enter_context(table.deferring())
+                with Deferring(fused):
                     strategy.backward(scaled, divisor, parameters, is_last)
             else:
                 strategy.backward(scaled, divisor, parameters, is_last)

@@ -11,6 +11,7 @@ import torch
 from torch import nn
 
 from trainer.backends import backend_named, using
+from trainer.backends.cpu.cores import cores
 from trainer.batches import Joiner
 from trainer.checkpoint.folder import LockedFolder
 from trainer.errors import ConfigError, DataError
@@ -145,7 +146,7 @@ class Trainer:
         module = ModelWithTask(model, task, _AUTOCAST[self.settings.precision], home.type)
         module.syncs_batch_norm = self.settings.sync_batch_norm
         with explaining_placement(module, devices), device_guard(home):
-            self._backend = backend_named(self.settings.backend, devices)
+            self._backend = backend_named(self.settings.gpu_backend, devices)
             self.strategy = kind(module, devices, options)
             if self.settings.compile:
                 self.strategy.compile()
@@ -317,7 +318,10 @@ class Trainer:
             using(self._backend, devices),
             deterministic_kernels() if self.settings.deterministic else contextlib.nullcontext(),
         ):
-            yield
+            try:
+                yield
+            finally:
+                cores.release()
 
     def _holdings(self) -> Holdings:
         states = list(self.optimizer.state.values()) if self.optimizer else []

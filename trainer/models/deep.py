@@ -7,8 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from trainer.backends import functions
 from trainer.errors import require_whole_number
-from trainer.models.mlp import Bundled, Linear, Output, check_layers
+from trainer.models.layers import Dense, Dropout, LayerNorm, Output
+from trainer.models.mlp import Bundled, Linear, check_layers
 from trainer.sparse import FieldEmbedding
 
 _UNDAMPED_FIELDS = 10
@@ -38,17 +40,16 @@ class DeepFM(Bundled):
         self.head = Head(hidden[-1], out_features, bias=False)
         self.damping = damping(fields)
         # One sum over the factors would raise all outputs alike, so several have their own mixes.
-        self.mix = nn.Linear(factors, out_features, bias=False) if out_features > 1 else None
+        self.mix = Dense(factors, out_features, bias=False) if out_features > 1 else None
 
     def constant_term(self) -> tuple[str, float]:
         return "linear.bias", 1.0
 
     def forward(self, x: Tensor) -> Tensor:
-        vectors = self.vectors(x)
-        # The sum over pairs is half of (the square of the sum, less the sum of the squares).
-        pairs = (vectors.sum(1).square() - vectors.square().sum(1)) / 2
-        pairs = pairs.sum(1, keepdim=True) if self.mix is None else self.mix(pairs)
-        return self.linear(x) + self.damping * pairs + self.head(self.deep(vectors.flatten(1)))
+        pairs, vectors = functions.sum_pairs(self.vectors(x), self.damping, self.mix is None)
+        if self.mix is not None:
+            pairs = self.mix(pairs)
+        return self.linear(x) + pairs + self.head(self.deep(vectors))
 
 
 class DCN(Bundled):
@@ -73,7 +74,7 @@ class DCN(Bundled):
         require_whole_number("model.crosses", crosses)
         self.vectors = FieldEmbedding(fields, factors)
         width = len(fields) * factors
-        self.crosses = nn.ModuleList(nn.Linear(width, width) for _ in range(crosses))
+        self.crosses = nn.ModuleList(Dense(width, width) for _ in range(crosses))
         self.damping = damping(fields)
         self.deep = dense_layers(width, hidden, dropout)
         self.head = Head(width + hidden[-1], out_features)
@@ -93,9 +94,7 @@ def dense_layers(in_features: int, hidden: Sequence[int], dropout: float) -> nn.
     check_layers(hidden, dropout)
     layers = nn.Sequential()
     for inputs, outputs in itertools.pairwise([in_features, *hidden]):
-        layers.extend(
-            [nn.Linear(inputs, outputs), nn.LayerNorm(outputs), nn.ReLU(), nn.Dropout(dropout)]
-        )
+        layers.extend([Dense(inputs, outputs), LayerNorm(outputs), nn.ReLU(), Dropout(dropout)])
     return layers
 
 

@@ -6,12 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainer.backends import Pooled, backend_for
 from trainer.errors import require_whole_number
 from trainer.models.mlp import Bundled, Linear
 from trainer.placement.layouts import Csr
 from trainer.sparse import SparseLinear
 from trainer.tables import Table, product
+from trainer.tables.product import refuse_second_derivative, require_matching
 from trainer.tables.sharded.table import ShardedTable
+from trainer.tables.table import deliver
 from trainer.utils.uncompiled import uncompiled
 
 _SUM, _MEAN = 1, 2
@@ -54,15 +57,20 @@ class FactorizationMachine(Bundled):
 
     def forward(self, x: Tensor) -> Tensor:
         linear = self.linear(x)
+        return linear + self._pairs(x, outputs=linear.shape[1])
+
+    @uncompiled  # As in SparseLinear.
+    def _pairs(self, x: Tensor, outputs: int) -> Tensor:
+        if x.layout != torch.strided and _has_kernel(self.vectors.table, Csr.of(x), outputs):
+            return _Pairs.apply(self.vectors.weight, Csr.of(x), outputs, self.normalise)
         # The sum over pairs is half of (the square of the sum, less the sum of the squares).
-        sums, squares = self._sums(x, outputs=linear.shape[1])
-        pairs = (_squared_norms(sums, linear.shape[1]) - squares) / 2
+        sums, squares = self._sums(x, outputs)
+        pairs = (_squared_norms(sums, outputs) - squares) / 2
         if self.normalise:
             features = _squared_lengths(x)  # Their number, if they are zeros and ones.
             pairs = pairs / (features * (features - 1) / 2).clamp(min=1)
-        return linear + pairs
+        return pairs
 
-    @uncompiled  # As in SparseLinear.
     def _sums(self, x: Tensor, outputs: int) -> tuple[Tensor, Tensor]:
         """Return each row's sum of its scaled vectors, and the sum of their squared norms."""
         if x.layout == torch.strided:
@@ -73,6 +81,35 @@ class FactorizationMachine(Bundled):
             both = table.pool("sums", Csr.of(x))
             return both[:, :-outputs], both[:, -outputs:]
         return _sums_of(*table.gather(Csr.of(x), may_pad=True), outputs)
+
+
+def _has_kernel(table: Table, matrix: Csr, outputs: int) -> bool:
+    if type(table) is not Table or matrix.values.requires_grad:
+        return False
+    factors = table.weight.shape[1] // outputs
+    return backend_for(table.weight, matrix.values).pools_pairs(factors)
+
+
+class _Pairs(torch.autograd.Function):
+    """The term for the pairs in one kernel, whose gradient the table can apply in one pass."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, matrix: Csr, outputs: int, is_mean: bool) -> Tensor:
+        require_matching(matrix.width, weight)
+        backend = ctx.backend = backend_for(weight, matrix.values)
+        backend.check(matrix)
+        pooled = backend.pool_pairs(matrix, weight, outputs, is_mean)
+        ctx.save_for_backward(weight, *matrix[:3], *pooled)
+        ctx.weight = weight  # A checkpoint would give back another object.
+        return pooled.pairs
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
+        weight, offsets, columns, values, *pooled = ctx.saved_tensors
+        matrix = Csr(offsets, columns, values, len(weight))
+        gradient = ctx.backend.pooled_gradient(matrix, weight, Pooled(*pooled), upstream)
+        return deliver(gradient, ctx.weight), None, None, None
 
 
 def _draw_vectors(layer: SparseLinear) -> None:
@@ -94,7 +131,6 @@ def _squared_norms(vectors: Tensor, outputs: int) -> Tensor:
     return vectors.square().unflatten(1, (outputs, -1)).sum(2)
 
 
-@uncompiled
 def _squared_lengths(x: Tensor) -> Tensor:
     if x.layout == torch.strided:
         return x.square().sum(1, keepdim=True)

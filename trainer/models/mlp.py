@@ -5,7 +5,9 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
+from trainer.backends import functions
 from trainer.errors import ConfigError
+from trainer.models.layers import Dense, Output
 from trainer.placement import DeviceMixin
 from trainer.sparse import SparseLinear
 
@@ -18,15 +20,6 @@ class Bundled(DeviceMixin):
     def constant_term(self) -> tuple[str, float]:
         """Return the name of the outputs' bias, and the number that the model divides it by."""
         raise NotImplementedError
-
-
-class Output(nn.Linear):
-    """A last layer. Its bias is zero until the trainer sets it to the best constant."""
-
-    def reset_parameters(self) -> None:
-        super().reset_parameters()
-        if self.bias is not None:
-            nn.init.zeros_(self.bias)
 
 
 class Linear(SparseLinear, Bundled):
@@ -58,7 +51,7 @@ class MLP(Bundled):
         check_layers(hidden, dropout)
         self.dropout = dropout
         self.first = SparseLinear(in_features, hidden[0])
-        self.rest = nn.ModuleList(itertools.starmap(nn.Linear, itertools.pairwise(hidden)))
+        self.rest = nn.ModuleList(itertools.starmap(Dense, itertools.pairwise(hidden)))
         self.rest.append(Output(hidden[-1], out_features))
 
     def constant_term(self) -> tuple[str, float]:
@@ -67,7 +60,7 @@ class MLP(Bundled):
     def forward(self, x: Tensor) -> Tensor:
         x = self.first(x)
         for layer in self.rest:
-            x = layer(nn.functional.dropout(x.relu(), self.dropout, self.training))
+            x = layer(functions.dropout(x.relu(), self.dropout, self.training))
         return x
 
 

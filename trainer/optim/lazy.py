@@ -9,14 +9,14 @@ To add an optimizer, add a `LazyOptimizer` here, and its `Rule`. It then runs on
 import functools
 import inspect
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
-from trainer.backends import Plan, Rule, backend_for
+from trainer.backends import Plan, Product, Rule, backend_for
 from trainer.backends.rules import AdagradRule, AdamRule, MomentumRule, PlainRule
 from trainer.errors import ConfigError
 from trainer.tables import Table
@@ -26,6 +26,11 @@ from trainer.utils.uncompiled import uncompiled
 
 def parameters_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+class Update(NamedTuple):
+    rule: Rule
+    members: list[list[Tensor]]  # Each is a weight, followed by its state.
 
 
 class _Optimizer(torch.optim.Optimizer):
@@ -97,30 +102,50 @@ class LazyOptimizer(_Optimizer):
             with torch.enable_grad():
                 loss = closure()
         with torch.no_grad():
-            for group in self.param_groups:
-                self._step_group(group, deferred or {})
+            gradients = self.take_gradients(deferred or {})
+            self.apply(self.next_rules(gradients), gradients, deferred or {})
         return loss
 
-    def _step_group(self, group: dict[str, Any], deferred: Mapping[Tensor, Table]) -> None:
-        rules: dict[int, Rule] = {}  # By step: a weight that went unused has had fewer.
-        dense: dict[tuple[int, torch.device], list[list[Tensor]]] = {}
-        for weight in group["params"]:
+    def take_gradients(self, deferred: Mapping[Tensor, Table]) -> dict[Tensor, Tensor | Product]:
+        """Return the gradient of each weight that has one."""
+        gradients = {}
+        for weight in parameters_of(self):
             table = deferred.get(weight)
-            grad = weight.grad if table is None else table.take_gradient()
-            if grad is None:
-                continue
-            step = self._count_step(weight)
-            if step not in rules:
-                rules[step] = self._rule(group, step)
-            tensors = self._state_for(rules[step], group, weight)
-            if isinstance(grad, Tensor) and not grad.is_sparse:
-                members = dense.setdefault((step, weight.device), [])
-                members.append(_as_real([weight, grad, *tensors]))
-            else:
-                (table or Table(weight)).update(rules[step], grad, tensors)
-        for (step, _), members in dense.items():  # Together, as a list takes one GPU launch.
-            weights, grads, *states = map(list, zip(*members, strict=True))
-            backend_for(weights[0]).update_dense(rules[step], weights, grads, states)
+            if (grad := weight.grad if table is None else table.take_gradient()) is not None:
+                gradients[weight] = grad
+        return gradients
+
+    def next_rules(self, weights: Container[Tensor]) -> list[Update]:
+        """Count a step for these weights, and return its rules with what they update."""
+        updates: list[Update] = []
+        for group in self.param_groups:
+            by_step: dict[int, Update] = {}  # A weight that went unused has had fewer.
+            for weight in group["params"]:
+                if weight in weights:
+                    if (step := self._count_step(weight)) not in by_step:
+                        by_step[step] = Update(self._rule(group, step), [])
+                    rule, members = by_step[step]
+                    members.append([weight, *self._state_for(rule, group, weight)])
+            updates += by_step.values()
+        return updates
+
+    @staticmethod
+    def apply(
+        updates: Sequence[Update],
+        gradients: Mapping[Tensor, Tensor | Product],
+        deferred: Mapping[Tensor, Table],
+    ) -> None:
+        for rule, members in updates:
+            dense: dict[torch.device, list[list[Tensor]]] = {}
+            for weight, *state in members:
+                grad = gradients[weight]
+                if isinstance(grad, Tensor) and not grad.is_sparse:
+                    dense.setdefault(weight.device, []).append(_as_real([weight, grad, *state]))
+                else:
+                    (deferred.get(weight) or Table(weight)).update(rule, grad, state)
+            for together in dense.values():  # A list takes one GPU launch.
+                weights, grads, *states = map(list, zip(*together, strict=True))
+                backend_for(weights[0]).update_dense(rule, weights, grads, states)
 
     def plan_step(self, plans: dict[Tensor, Plan]) -> None:
         """Count a step for these weights, and add its rule to their plans, for others to apply."""

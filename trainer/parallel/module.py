@@ -1,12 +1,15 @@
 """A model with its task: what is placed, replicated and run on a shard."""
 
 import contextlib
+import functools
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainer.backends.cpu.cores import cores
 from trainer.batches import Joiner
 from trainer.errors import ConfigError
 from trainer.parallel.batch_norm import WholeBatchNorm
@@ -51,6 +54,7 @@ class ModelWithTask(nn.Module):
             yield
 
     def forward(self, batch: Any, predict: bool = False) -> Any:
+        cores.watch()
         model = self.model if self.compiled is None else self.compiled
         method = getattr(self.task, "predict" if predict else self.step_name)
         gather = gatherer.get() if self.syncs_batch_norm else None
@@ -107,7 +111,7 @@ def merge(outputs: Sequence[StepOutput], joiner: Joiner) -> StepOutput:
         for name, value in (output.scalars or {}).items():
             sums[name] = sums.get(name, 0) + here(value) * count
             weights[name] = weights.get(name, 0) + count
-    loss_sum: Any = sum(here(output.loss_sum) for output in outputs)
+    loss_sum = functools.reduce(operator.add, (here(output.loss_sum) for output in outputs))
     rows = [each.unweighted_count for each in outputs if each.unweighted_count is not None]
     return StepOutput(
         loss_sum,

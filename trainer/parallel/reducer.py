@@ -16,7 +16,7 @@ from trainer.parallel.buckets import Backward, Buckets
 from trainer.parallel.endurance import Endurance
 from trainer.parallel.module import ModelWithTask
 from trainer.placement.devices import CPU
-from trainer.tables import Table, exchange, tables_in
+from trainer.tables import Deferring, Table, exchange, tables_in
 
 
 class Reducer:
@@ -55,9 +55,7 @@ class Reducer:
         bucketed = set(buckets.parameters if buckets else ())
         others = [each for each in parameters if each not in bucketed]
         sparse = None
-        with contextlib.ExitStack() as stack:
-            for weight in self._tables.keys() & others:
-                stack.enter_context(self._tables[weight].deferring())
+        with Deferring([self._tables[weight] for weight in self._tables.keys() & others]):
             if buckets is not None:
                 sparse = buckets.backward(loss, run)
             elif loss is not None:

@@ -118,13 +118,13 @@ def _assemble(
 ) -> nn.Module:
     """Build a replica of `parts[0]`. A table with no copy is read from its source when used."""
     replicas = {part: _empty_replica(part) for part in parts}
-    remote_table = functools.cache(lambda weight: RemoteTable(weight, device))
+    remote_table = functools.cache(lambda weight: RemoteTable(weight, sources[weight], device))
     for part, replica in replicas.items():
         replica._modules = {name: replicas.get(child) for name, child in part._modules.items()}
         replica._buffers = {name: copies.get(t) for name, t in dict.items(part._buffers)}
         replica._parameters = {name: copies.get(t) for name, t in dict.items(part._parameters)}
         if reads_by_rows(part) and part.weight not in copies:  # A tied table has come over already.
-            leave_table_behind(part, replica, remote_table(sources[part.weight]))
+            leave_table_behind(part, replica, remote_table(part.weight))
     return replicas[parts[0]]
 
 

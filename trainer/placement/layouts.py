@@ -21,7 +21,9 @@ class Csr(NamedTuple):
     width: int
 
     @classmethod
-    def of(cls, matrix: Tensor) -> "Csr":
+    def of(cls, matrix: "Tensor | PaddedCsr") -> "Csr":
+        if isinstance(matrix, PaddedCsr):
+            return matrix.parts
         if matrix.dim() != 2:
             raise DataError(f"expected a matrix of rows, but found shape {list(matrix.shape)}")
         if matrix.is_sparse and matrix.is_coalesced():
@@ -46,6 +48,22 @@ class Csr(NamedTuple):
         offsets = table.new_zeros(1, dtype=torch.int32)
         return cls(offsets, offsets[:0], table.new_zeros(0), len(table))
 
+    @classmethod
+    def stack(cls, matrices: Sequence["Csr"]) -> "Csr":
+        """Put the rows of these matrices one below another."""
+        offsets, reached = [], 0
+        for matrix in matrices:
+            offsets.append(matrix.offsets + reached if reached else matrix.offsets)
+            reached += len(matrix.columns)
+        joined = torch.cat([*(each[:-1] for each in offsets[:-1]), offsets[-1]])
+        columns = torch.cat([matrix.columns for matrix in matrices])
+        values = torch.cat([matrix.values for matrix in matrices])
+        return cls(joined, columns, values, matrices[0].width)
+
+    def to(self, device: torch.device) -> "Csr":
+        offsets, columns, values = (part.to(device) for part in self[:3])
+        return Csr(offsets, columns, values, self.width)
+
     def with_columns(self, columns: Tensor, width: int) -> "Csr":
         return Csr(self.offsets, columns.to(self.offsets.dtype), self.values, width)
 
@@ -63,6 +81,26 @@ class Csr(NamedTuple):
         if layout == "dense":
             return self.values.new_zeros(shape).index_put_((rows, columns), self.values)
         return coalesced(torch.stack([rows, columns]), self.values, shape)
+
+
+class PaddedCsr:
+    """A sparse batch in a CUDA graph, whose entries are padded to a fixed number.
+
+    It is no tensor, so only a layer that asks for `Csr.of` can read it. torch's own operators
+    would take the padding for data.
+    """
+
+    layout = torch.sparse_csr
+
+    def __init__(self, parts: Csr) -> None:
+        self.parts, self.device, self.dtype = parts, parts.values.device, parts.values.dtype
+        self.shape = torch.Size([len(parts.offsets) - 1, parts.width])
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
 
 
 def _coo(indices: Tensor, values: Tensor, shape: Sequence[int], is_coalesced: bool) -> Tensor:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainer.backends import backend_for
 from trainer.errors import ConfigError, DataError, require_whole_number
 from trainer.placement import DeviceLike
-from trainer.placement.devices import upload
 from trainer.placement.layouts import Csr
 from trainer.placement.memory import prefer_huge_pages
 from trainer.tables import TableLayer, product
@@ -53,25 +53,11 @@ class FieldEmbedding(TableLayer):
                 f"the batch has {x.shape[-1]:,} columns but the fields have {self.in_features:,} "
                 "features; give both the same width"
             )
-        table, matrix = self.table, self._by_field(Csr.of(x))
+        table, matrix = self.table, Csr.of(x)
+        matrix = backend_for(matrix.values).split_fields(matrix, self._starts)
         # A sum for every field from every rank would be far more than the rows in use.
         vectors = product(*table.gather(matrix)) if table.is_sharded else table.multiply(matrix)
         return vectors.view(len(x), len(self.fields), self.width)
-
-    def _by_field(self, matrix: Csr) -> Csr:
-        """Return the same entries with a row for each field of each row."""
-        offsets, columns, values, width = matrix
-        count = len(self.fields)
-        starts = upload(torch.from_numpy(self._starts), columns.device)
-        fields = torch.bucketize(columns.contiguous(), starts, right=True)
-        cells = matrix.row_numbers().long() * count + fields
-        # A row's columns may be out of order. To look would make the host wait for a GPU.
-        if not cells.is_cpu or (cells[1:] < cells[:-1]).any():
-            cells, order = cells.sort(stable=True)
-            columns, values = columns[order], values[order]
-        lengths = offsets.new_zeros((len(offsets) - 1) * count + 1)
-        lengths[1:].index_add_(0, cells, offsets.new_ones(len(cells)))
-        return Csr(lengths.cumsum(0, dtype=offsets.dtype), columns, values, width)
 
     def extra_repr(self) -> str:
         return f"{len(self.fields)} fields, {self.in_features} features, width={self.width}"

@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor, nn
 
+from trainer.backends.functions import linear, runs_in_blocks
 from trainer.errors import DataError
 from trainer.placement import DeviceLike
 from trainer.placement.memory import prefer_huge_pages
 from trainer.tables import TableLayer
+from trainer.tables.product import with_bias
 
 _TYPICAL_NONZEROS = 256
 
@@ -45,8 +47,11 @@ class SparseLinear(TableLayer):
 
     def forward(self, x: Tensor) -> Tensor:
         self.require_width(x.shape[-1])
-        out = x @ self.weight if x.layout == torch.strided else self._multiply(x)
-        return out if self.bias is None else out + self.bias
+        if x.layout != torch.strided:
+            return self._multiply(x, self.bias)
+        if runs_in_blocks(x, self.weight, self.bias):
+            return linear(x, self.weight.T, self.bias)
+        return with_bias(x @ self.weight, self.bias)
 
     def require_width(self, columns: int) -> None:
         if columns != self.in_features:

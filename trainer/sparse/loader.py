@@ -18,7 +18,7 @@ from trainer.placement.layouts import Csr
 from trainer.placement.memory import free_bytes
 from trainer.sparse.dataset import SparseDataset
 from trainer.sparse.order import Groups, OrderedLoader
-from trainer.sparse.sources import RESIDENT_SHARE, Pending, Source, open_source, size_in_bytes
+from trainer.sparse.sources import RESIDENT_SHARE, Source, open_source, size_in_bytes
 
 log = logging.getLogger("trainer")
 LAYOUTS = ("csr", "coo", "dense")
@@ -136,37 +136,33 @@ class SparseLoader(OrderedLoader):
     def build(self, plan: list[np.ndarray], epoch: int) -> Iterator[Any]:
         built = 0
         try:
-            for batch in self._one_ahead(plan):
+            for batch in self._assemble(plan):
                 yield batch
                 built += 1
         except torch.OutOfMemoryError:
             if not self.build_on_host():
                 raise
             log.warning(f"Batches are built on the host, as {self.devices[0]} is short of memory.")
-        yield from self._one_ahead(plan[built:])
+        yield from self._assemble(plan[built:])
 
-    def _one_ahead(self, plan: list[np.ndarray]) -> Iterator[Any]:
-        # Batches are requested one ahead, so that a streamed copy runs beside the step.
-        previous = None
-        for rows in plan:
-            requested = self._request(rows)
-            if previous is not None:
-                yield self._receive(previous)
-            previous = requested
-        if previous is not None:
-            yield self._receive(previous)
-
-    def _request(self, rows: np.ndarray) -> list[Pending]:
-        shares = self._divide(rows, len(self.devices))
+    def _assemble(self, plan: list[np.ndarray]) -> Iterator[Any]:
+        if not plan:
+            return
+        count = len(self.devices)
+        divided = [self._divide(rows, count) for rows in plan]
+        plans = [plan, *map(list, zip(*divided, strict=True))]
         if self.groups is not None:
-            rows, *shares = map(self.groups.rows_of, [rows, *shares])
-        shares += [rows] * (len(self._sources) - len(shares))
-        return [source(share) for source, share in zip(self._sources, shares, strict=True)]
+            plans = [list(map(self.groups.rows_of, each)) for each in plans]
+        whole, *shares = plans
+        shares += [whole] * (len(self._sources) - count)
+        streams = [source(own) for source, own in zip(self._sources, shares, strict=True)]
+        for _ in plan:
+            yield self._as_batch([next(stream) for stream in streams])
 
-    def _receive(self, pending: list[Pending]) -> Any:
+    def _as_batch(self, gathered: list[Any]) -> Any:
         data, count = self.dataset, len(self.devices)
-        parts = [_tensor(each(), self.layout) for each in pending[:count]]
-        others = [_tensor(each(), "dense") for each in pending[count:]]
+        parts = [_tensor(each, self.layout) for each in gathered[:count]]
+        others = [_tensor(each, "dense") for each in gathered[count:]]
         x = Shards(parts) if self.is_sharded else parts[0]
         y = None if data.stored_targets is None else others.pop(0)
         if data.stored_extras:

@@ -3,9 +3,10 @@
 from trainer.tables.layers import TableLayer, leave_table_behind, reads_by_rows, tables_in
 from trainer.tables.product import product, scaled, sum_repeats
 from trainer.tables.remote import RemoteTable
-from trainer.tables.table import Table
+from trainer.tables.table import Deferring, Table
 
 __all__ = [
+    "Deferring",
     "RemoteTable",
     "Table",
     "TableLayer",

@@ -38,8 +38,8 @@ class TableLayer(nn.Module):
         return Table(weight) if is_stored else ComputedTable(weight)
 
     @uncompiled  # The compiler cannot trace sparse tensors.
-    def _multiply(self, x: Tensor) -> Tensor:
-        return self.table.multiply(Csr.of(x))
+    def _multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        return self.table.multiply(Csr.of(x), bias)
 
     def _has_copied_weight(self) -> bool:
         own = vars(self).get("_former_parameters", self._parameters)  # In torch's own replicas.

@@ -52,31 +52,43 @@ def scaled(gradient: Tensor, factor: Tensor | float) -> Tensor:
 
 class _Multiply(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weight: Tensor, matrix: Csr, deliver: Deliver) -> Tensor:
+    def forward(
+        ctx: Any, weight: Tensor, bias: Tensor | None, matrix: Csr, deliver: Deliver
+    ) -> Tensor:
         backend = backend_for(weight, matrix.values)
         backend.check(matrix)
         # Saved torch's way, so that changing the batch in place is noticed.
         ctx.save_for_backward(matrix.offsets, matrix.columns, matrix.values)
         ctx.weight, ctx.width, ctx.deliver = weight, matrix.width, deliver
-        return backend.multiply(matrix, weight)
+        return backend.multiply(matrix, weight, bias)
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, None, None]:
-        if torch.is_grad_enabled():
-            raise NotImplementedError("a sparse product has no second derivative; use dense input")
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivative()
         offsets, columns, values = ctx.saved_tensors
-        matrix = Csr(offsets, columns, values, ctx.width)
-        gradient = Product(matrix, upstream.contiguous())
-        return ctx.deliver(gradient, ctx.weight), None, None
+        upstream, for_weight, for_bias = upstream.contiguous(), None, None
+        if ctx.needs_input_grad[0]:
+            gradient = Product(Csr(offsets, columns, values, ctx.width), upstream)
+            for_weight = ctx.deliver(gradient, ctx.weight)
+        if ctx.needs_input_grad[1]:
+            for_bias = backend_for(upstream).sum_rows(upstream)
+        return for_weight, for_bias, None, None
 
 
-def product(matrix: Csr, weight: Tensor, deliver: Deliver = as_dense) -> Tensor:
-    """Compute `matrix @ weight` in the weight's precision, since autocast has no sparse kernels."""
+def refuse_second_derivative() -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("a sparse product has no second derivative; use dense input")
+
+
+def product(
+    matrix: Csr, weight: Tensor, deliver: Deliver = as_dense, bias: Tensor | None = None
+) -> Tensor:
+    """Compute `matrix @ weight + bias` in the weight's precision, as autocast has no kernels."""
     require_matching(matrix.width, weight)
     if matrix.values.dtype != weight.dtype or not matrix.values.is_contiguous():
         matrix = matrix._replace(values=matrix.values.to(weight.dtype).contiguous())
     if matrix.values.requires_grad:  # Learned values need a gradient that only torch's op gives.
-        return F.embedding_bag(
+        out = F.embedding_bag(
             matrix.columns,
             weight,
             matrix.offsets,
@@ -85,7 +97,20 @@ def product(matrix: Csr, weight: Tensor, deliver: Deliver = as_dense) -> Tensor:
             per_sample_weights=matrix.values,
             include_last_offset=True,
         )
-    return _Multiply.apply(weight, matrix, deliver)
+        return with_bias(out, bias)
+    if bias is not None and _is_a_row_of(weight, bias):
+        return _Multiply.apply(weight, bias, matrix, deliver)
+    return with_bias(_Multiply.apply(weight, None, matrix, deliver), bias)
+
+
+def with_bias(out: Tensor, bias: Tensor | None) -> Tensor:
+    return out if bias is None else out + bias
+
+
+def _is_a_row_of(weight: Tensor, bias: Tensor) -> bool:
+    """Return whether the bias is just like a row of the weight, so that a kernel can add it."""
+    is_alike = bias.dtype == weight.dtype and bias.device == weight.device
+    return is_alike and bias.shape == weight.shape[1:] and bias.is_contiguous()
 
 
 def require_matching(columns: int, weight: Tensor) -> None:

@@ -1,13 +1,15 @@
 """A table's weight as a replica sees it. Its values stay on the original's device."""
 
+import itertools
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from trainer.backends import Product, backend_for
 from trainer.placement.layouts import Csr
-from trainer.tables.product import product
-from trainer.tables.table import Table
+from trainer.tables.product import product, with_bias
+from trainer.tables.table import Table, deliver
 
 
 class _StandIn(torch.autograd.Function):
@@ -28,13 +30,25 @@ class _StandIn(torch.autograd.Function):
 class RemoteTable(Table):
     """A table in a replica. It fetches just the used rows, yet autograd sees a use of `weight`."""
 
-    def __init__(self, original: Tensor, device: torch.device) -> None:
-        super().__init__(_StandIn.apply(original, device))
-        self.stored = original
+    def __init__(self, original: Tensor, alias: Tensor, device: torch.device) -> None:
+        """`alias` stands for the `original` parameter in this replica, on the same device."""
+        super().__init__(_StandIn.apply(alias, device))
+        self.original, self.stored = original, alias
         self._is_fetched = False
+        self._uses = itertools.count()
 
-    def multiply(self, matrix: Csr) -> Tensor:
-        return product(*self.gather(matrix, may_pad=True))
+    def multiply(self, matrix: Csr, bias: Tensor | None = None) -> Tensor:
+        if not backend_for(matrix.values).pads:
+            return product(*self.gather(matrix), bias=bias)
+        # Padded, the rows would be one for each entry. The entries and their sums are far fewer.
+        device = self.weight.device
+        order = device.index, next(self._uses)
+
+        def deliver_in_order(gradient: Product, _: Tensor) -> Tensor | None:
+            return deliver(gradient, self.original, order)
+
+        sums = product(matrix.to(self.stored.device), self.stored, deliver_in_order)
+        return with_bias(sums.to(device), bias)
 
     def fetch_whole(self) -> Tensor:
         """Give `weight` its values and return it, for code that reads all of it."""

@@ -1,7 +1,7 @@
 """A weight that is read by rows, with its lookup, gradient, update and average."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -31,6 +31,7 @@ class Table:
         self.weight = weight
         self.stored = weight  # Where its rows are read from.
         self.pending: list[Product] = []
+        self.arrived: dict[Any, Product] = {}  # From replicas in a backward pass, in any order.
         self.average: RowAverage | None = None  # Only while a run with `trainer.ema_decay` lasts.
 
     def forget_run(self) -> None:
@@ -39,9 +40,9 @@ class Table:
 
     # Lookup
 
-    def multiply(self, matrix: Csr) -> Tensor:
-        """Compute `matrix @ weight`, such that the weight gets a row-sparse gradient."""
-        return product(matrix, self.weight, _deliver)
+    def multiply(self, matrix: Csr, bias: Tensor | None = None) -> Tensor:
+        """Compute `matrix @ weight + bias`, such that the weight gets a row-sparse gradient."""
+        return product(matrix, self.weight, deliver, bias)
 
     def take_rows(self, rows: Tensor, is_distinct: bool = True) -> Tensor:
         """Read those rows of the weight. Their numbers must be sorted, and say where they go."""
@@ -62,28 +63,14 @@ class Table:
 
     # Pending gradients
 
-    @contextlib.contextmanager
-    def deferring(self) -> Iterator[None]:
-        """Within this, `backward` leaves the gradient in `pending`, and not in `weight.grad`.
-
-        `update` can then sum and apply each row in one pass, never writing the gradient out.
-        """
-        setattr(self.weight, _DEFERRING, self)
-        try:
-            yield
-        finally:
-            delattr(self.weight, _DEFERRING)
-
     def take_gradient(self) -> Tensor | Product | None:
         """Return `weight.grad` plus the pending gradients, and forget those."""
         pending, self.pending = self.pending, []
         grad = self.weight.grad
-        if len(pending) == 1 and grad is None:
-            return pending[0]
-        for part in pending:  # The table was used more than once.
-            sparse = as_sparse(part, self.weight)
-            grad = sparse if grad is None else grad + sparse
-        return grad
+        if not pending:
+            return grad
+        total = Product.sum_of(pending)
+        return total if grad is None else grad + as_sparse(total, self.weight)
 
     def write_out(self) -> None:
         """Add what is pending to `weight.grad`."""
@@ -134,8 +121,8 @@ class EmbeddingTable(Table):
 class ComputedTable(Table):
     """Rows that come out of a computation, such as a parametrization. Their gradient is dense."""
 
-    def multiply(self, matrix: Csr) -> Tensor:
-        return product(matrix, self.weight)
+    def multiply(self, matrix: Csr, bias: Tensor | None = None) -> Tensor:
+        return product(matrix, self.weight, bias=bias)
 
     def take_rows(self, rows: Tensor, is_distinct: bool = True) -> Tensor:
         return F.embedding(rows.to(self.weight.device), self.weight).to(rows.device)
@@ -149,12 +136,38 @@ def new_state(weight: Tensor, start: Tensor | float) -> Tensor:
     return state.fill_(complex(start, start) if state.is_complex() else start)
 
 
-def _deliver(gradient: Product, weight: Tensor) -> Tensor | None:
-    """Leave the gradient with the weight's table if that defers, or else give it to autograd."""
+class Deferring:
+    """Within this, `backward` leaves the tables' gradients in `pending`, and not in `.grad`.
+
+    `update` can then sum and apply each row in one pass, never writing the gradient out.
+    """
+
+    def __init__(self, tables: Collection[Table]) -> None:
+        self.tables = tables
+
+    def __enter__(self) -> None:
+        for table in self.tables:
+            setattr(table.weight, _DEFERRING, table)
+
+    def __exit__(self, *_: object) -> None:
+        for table in self.tables:
+            delattr(table.weight, _DEFERRING)
+            if table.arrived:
+                table.pending += [table.arrived.pop(key) for key in sorted(table.arrived)]
+
+
+def deliver(gradient: Product, weight: Tensor, order: Any = None) -> Tensor | None:
+    """Leave the gradient with the weight's table if that defers, or else give it to autograd.
+
+    A replica's comes with its `order` among all of theirs, so that the sum is repeatable.
+    """
     table = getattr(weight, _DEFERRING, None)
     if table is None or _is_watched(weight):
         return as_sparse(gradient, weight)
-    table.pending.append(gradient)
+    if order is None:
+        table.pending.append(gradient)
+    else:
+        table.arrived[order] = gradient
     return None
 
 

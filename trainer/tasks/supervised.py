@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.backends import Loss
+from trainer.backends.functions import fuses_logistic_loss, logistic_loss
 from trainer.batches import WEIGHT, Batch
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
@@ -153,6 +154,10 @@ class Classification(_Classifier):
 
     def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
         self._require_logits(outputs)
+        is_plain = self.class_weights is None and _is_binary(outputs)
+        if is_plain and fuses_logistic_loss(outputs, targets, None, reduction):
+            self._check(targets, 2, may_be_soft=True)
+            return logistic_loss(outputs, targets, None, reduction)
         labels, weights = self._labels_and_weights(outputs, targets)
         if not _is_binary(outputs):
             return F.cross_entropy(outputs, labels, weights, reduction=reduction)
@@ -250,12 +255,8 @@ class Multilabel(_Classifier):
 
     def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
         self._require_logits(outputs)
-        return F.binary_cross_entropy_with_logits(
-            outputs,
-            self._shaped_like(outputs, targets),
-            reduction=reduction,
-            pos_weight=self._weights(outputs.shape[-1]),
-        )
+        targets, weights = self._shaped_like(outputs, targets), self._weights(outputs.shape[-1])
+        return logistic_loss(outputs, targets, weights, reduction)
 
     def describe_loss(self, outputs: Tensor, targets: Tensor) -> Loss:
         weights = self._weights(outputs.shape[-1])

@@ -8,7 +8,7 @@ import numba
 _njit: Any = numba.njit  # Its annotations lack some of its options.
 
 
-def kernel(function: Callable[..., Any], **options: bool) -> Any:
+def kernel(function: Callable[..., Any], **options: Any) -> Any:
     try:
         return _njit(function, cache=True, nogil=True, error_model="numpy", **options)
     except RuntimeError:  # numba found no folder that it can write its cache to.

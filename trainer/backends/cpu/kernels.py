@@ -8,6 +8,7 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from trainer.backends.cpu import simd
+from trainer.backends.cpu.threads import ENTRY_COST, over_rows
 from trainer.utils.jit import kernel
 
 AHEAD = 16  # Table rows requested before they are needed; they lie scattered through memory.
@@ -19,29 +20,54 @@ _u64 = np.uint64  # An unsigned index spares numba's test for counting from the 
 _LINE = (True,) * 16
 
 
+def gather_rows(offsets: Array, columns: Array, values: Array, rows: Array) -> Arrays:
+    starts, new_offsets, new_columns, new_values = plan_gather(offsets, rows)
+    arrays = starts, columns, values, new_offsets, new_columns, new_values
+    over_rows(copy_rows, len(rows), ENTRY_COST * len(new_columns), *arrays)
+    return new_offsets, new_columns, new_values
+
+
 @kernel
-def gather_rows(
-    offsets: Array, columns: Array, values: Array, rows: Array
-) -> tuple[Array, Array, Array]:
+def plan_gather(offsets: Array, rows: Array) -> tuple[Array, Array, Array, Array]:
+    """Return where the rows start, and their own CSR arrays, with only the offsets filled in."""
     starts = np.empty(len(rows), np.int64)
     new_offsets = np.zeros(len(rows) + 1, np.int64)
     for i, row in enumerate(rows):
         starts[i] = offsets[row]
         new_offsets[i + 1] = new_offsets[i] + offsets[row + 1] - offsets[row]
-    new_columns = np.empty(new_offsets[-1], np.int32)
-    new_values = np.empty(new_offsets[-1], np.float32)
-    for i in range(len(rows)):
-        later = i + 4
-        if later < len(rows):
+    count = new_offsets[-1]
+    return starts, new_offsets, np.empty(count, np.int32), np.empty(count, np.float32)
+
+
+@kernel
+def copy_rows(
+    first: int,
+    last: int,
+    starts: Array,
+    columns: Array,
+    values: Array,
+    new_offsets: Array,
+    new_columns: Array,
+    new_values: Array,
+) -> None:
+    for i in range(first, last):
+        later = i + 6
+        if later < last:
             length = min(new_offsets[later + 1] - new_offsets[later], 128)
             for at in range(starts[later], starts[later] + length + 15, 16):
                 simd.prefetch(columns, at, _LINE)
                 simd.prefetch(values, at, _LINE)
-        source, target = _u64(starts[i]), _u64(new_offsets[i])
-        for k in range(_u64(new_offsets[i + 1] - new_offsets[i])):
-            new_columns[target + k] = columns[source + k]
-            new_values[target + k] = values[source + k]
-    return new_offsets, new_columns, new_values
+        source, target = starts[i], new_offsets[i]
+        length = new_offsets[i + 1] - target
+        # Whole lines are quicker, where the next rows will overwrite what is copied too much.
+        if target + length + 16 <= new_offsets[last] and source + length + 16 <= len(columns):
+            for k in range(0, length, 16):
+                simd.store(new_columns, target + k, simd.load(columns, source + k, _LINE))
+                simd.store(new_values, target + k, simd.load(values, source + k, _LINE))
+        else:
+            for k in range(length):
+                new_columns[target + k] = columns[source + k]
+                new_values[target + k] = values[source + k]
 
 
 @kernel
@@ -73,9 +99,10 @@ def multiply(
     columns: Array,
     values: Array,
     table: Array,
+    bias: Array,
     out: Array,
 ) -> None:
-    """out = csr @ table, for rows `first` to `last` and one block of columns."""
+    """out = csr @ table + bias, for rows `first` to `last` and one block of columns."""
     width, end = table.shape[1], len(columns) - 1
     for row in range(first, last):
         total = simd.zeros(lanes)
@@ -84,7 +111,19 @@ def multiply(
                 simd.prefetch(table, columns[_u64(min(k + AHEAD, end))] * width + column, lanes)
             at = columns[_u64(k)] * width + column
             total = total + values[_u64(k)] * simd.load(table, at, lanes)
-        simd.store(out, row * width + column, total)
+        simd.store(out, row * width + column, total + simd.load(bias, column, lanes))
+
+
+@kernel
+def sum_rows(first: int, last: int, column: int, lanes: Lanes, matrix: Array, out: Array) -> None:
+    """Add up rows `first` to `last` in one block of columns, in groups that limit the rounding."""
+    total = simd.zeros(lanes)
+    for group in range(first, last, 64):
+        subtotal = simd.zeros(lanes)
+        for row in range(group, min(group + 64, last)):
+            subtotal = subtotal + simd.load(matrix, row * matrix.shape[1] + column, lanes)
+        total = total + subtotal
+    simd.store(out, column, total)
 
 
 @intrinsic
@@ -147,23 +186,64 @@ def ranking_scratch(width: int) -> Arrays:
 
 
 @kernel
-def transpose(
-    offsets: Array, ranks: Array, values: Array, count: int
-) -> tuple[Array, Array, Array]:
+def transpose(offsets: Array, ranks: Array, values: Array, count: int) -> Arrays:
     """The CSR arrays of the transpose of a matrix with `count` columns."""
-    starts = np.zeros(count + 2, np.int32)
+    # Each entry's place is found first, as a store is slow whose address is still being counted.
+    starts, places = np.zeros(count + 1, np.int32), np.empty(len(ranks), np.int32)
     for k in range(len(ranks)):
-        starts[_u64(ranks[k] + 2)] += 1
-    for i in range(2, count + 2):
-        starts[i] += starts[i - 1]
-    rows, new_values = np.empty(len(ranks), np.int32), np.empty(len(ranks), np.float32)
+        places[k] = starts[_u64(ranks[k] + 1)]
+        starts[_u64(ranks[k] + 1)] = places[k] + 1
+    reached = np.int32(0)
+    for i in range(count + 1):
+        reached += starts[i]
+        starts[i] = reached
+    for k in range(len(ranks)):
+        places[k] += starts[_u64(ranks[k])]
+    # A row and its value are stored as one word, which halves the scattered stores.
+    pairs, value_bits = np.empty(len(ranks), np.uint64), values.view(np.uint32)
     for row in range(len(offsets) - 1):
         for k in range(_u64(offsets[row]), _u64(offsets[row + 1])):
-            slot = _u64(ranks[k] + 1)
-            at = _u64(starts[slot])
-            starts[slot] += 1
-            rows[at], new_values[at] = row, values[k]
-    return starts[:-1], rows, new_values
+            pairs[_u64(places[k])] = _u64(row) << _u64(32) | _u64(value_bits[k])
+    rows, new_bits = places, np.empty(len(ranks), np.uint32)
+    for k in range(len(ranks)):
+        rows[k], new_bits[k] = pairs[k] >> _u64(32), pairs[k]
+    return starts, rows, new_bits.view(np.float32)
+
+
+@kernel
+def select_part(offsets: Array, columns: Array, values: Array, part: int, parts: int) -> Arrays:
+    """Keep one part of the columns. Runs of 16 are dealt out by a hash, to even out the entries."""
+    new_offsets = np.zeros(len(offsets), np.int32)
+    is_kept = np.empty(len(columns), np.uint8)
+    for k in range(len(columns)):
+        mixed = np.uint32((np.uint32(columns[k]) >> np.uint32(4)) * np.uint32(2654435761))
+        is_kept[k] = np.uint32((mixed >> np.uint32(16)) * np.uint32(parts)) >> np.uint32(16) == part
+    room = np.int64(is_kept.sum()) + 1
+    new_columns, new_values, count = np.empty(room, np.int32), np.empty(room, np.float32), _u64(0)
+    for row in range(len(offsets) - 1):
+        for k in range(_u64(offsets[row]), _u64(offsets[row + 1])):
+            # With no branch: unless it is kept, the next one overwrites it.
+            new_columns[count], new_values[count] = columns[k], values[k]
+            count += _u64(is_kept[k])
+        new_offsets[row + 1] = count
+    return new_offsets, new_columns[:count], new_values[:count]
+
+
+@kernel
+def split_fields(offsets: Array, columns: Array, starts: Array) -> tuple[Array, bool]:
+    """Return offsets with a row for each field of each row, and whether the columns were sorted."""
+    fields, is_sorted = len(starts) + 1, True
+    new_offsets = np.zeros((len(offsets) - 1) * fields + 1, np.int32)
+    for row in range(len(offsets) - 1):
+        k, end = offsets[row], offsets[row + 1]
+        for later in range(k + 1, end):
+            is_sorted &= columns[_u64(later - 1)] <= columns[_u64(later)]
+        for field in range(fields - 1):
+            while k < end and columns[_u64(k)] < starts[field]:
+                k += 1
+            new_offsets[row * fields + field + 1] = k
+        new_offsets[(row + 1) * fields] = end
+    return new_offsets, is_sorted
 
 
 @kernel

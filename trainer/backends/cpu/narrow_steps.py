@@ -1,4 +1,4 @@
-"""Whole training steps of a linear model with one output, which is bound by memory access.
+"""Whole training steps of a linear model with one output, whose batches hold few of its features.
 
 During a call, a feature's weight, gradient and state lie side by side in a record. A non-zero
 then costs one cache line, and nothing is sorted. Terms are added in the order of the rows.
@@ -16,8 +16,8 @@ from trainer.utils.jit import inlined, kernel_without_allocation
 
 WEIGHT, GRADIENT, STATE, STATE2 = range(4)
 _FIELDS = 4
-_UNUSED = np.float32(-0.0)  # The gradient of a feature that the batch has not held so far.
-_UNUSED_BITS = int(_UNUSED.view(np.int32))
+UNUSED = np.float32(-0.0)  # The gradient of a feature that the batch has not held so far.
+UNUSED_BITS = int(UNUSED.view(np.int32))
 _AHEAD, _ROWS_AHEAD = 32, 4
 _ONE, _LINE = (True,), (True,) * 16
 _u64, _f32 = np.uint64, np.float32
@@ -72,7 +72,7 @@ def _train(
         first, last = step * batch_size, min((step + 1) * batch_size, len(rows))
         total, count, bias_gradient[0] = 0.0, 0, 0
         for i in range(first, last):
-            _prefetch_entries(stored, rows, i)
+            prefetch_entries(stored, rows, i)
             next_row = rows[min(i + 1, len(rows) - 1)]
             output[0] = _multiply(stored, rows[i], next_row, records) + bias_tensors[0][0, 0]
             total += loss_and_gradient(loss, i, output, 1 / (last - first))
@@ -89,7 +89,7 @@ def _train(
 def _fill(records: Array, features: Array, tensors: Tensors) -> None:
     for i in range(len(features)):
         at, feature = i * _FIELDS, _u64(features[i])
-        records[at + WEIGHT], records[at + GRADIENT] = tensors[0][feature, 0], _UNUSED
+        records[at + WEIGHT], records[at + GRADIENT] = tensors[0][feature, 0], UNUSED
         records[at + STATE] = tensors[1][feature, 0]
         records[at + STATE2] = tensors[2][feature, 0]
 
@@ -104,7 +104,7 @@ def _write_back(records: Array, features: Array, tensors: Tensors) -> None:
 
 
 @inlined
-def _prefetch_entries(stored: Arrays, rows: Array, i: int) -> None:
+def prefetch_entries(stored: Arrays, rows: Array, i: int) -> None:
     offsets, columns, values = stored
     if i + 2 * _ROWS_AHEAD < len(rows):
         simd.prefetch(offsets, rows[i + 2 * _ROWS_AHEAD], _LINE)
@@ -162,7 +162,7 @@ def _read_sum(
     """The `k`th entry's column, whether that is new, and its gradient with this entry's added."""
     column = columns[_u64(k)]
     so_far = _f32(records[_place(column, GRADIENT)])
-    is_new = so_far.view(np.int32) == _UNUSED_BITS
+    is_new = so_far.view(np.int32) == UNUSED_BITS
     return column, is_new, so_far + upstream * values[_u64(k)] + _f32(0)  # -0.0 + 0.0 is 0.0.
 
 
@@ -183,7 +183,7 @@ def _update(records: Array, used: Array, count: int, settings: Array, step: int)
         column = used[_u64(i)]
         gradient = simd.load(records, _place(column, GRADIENT), _ONE)
         update_row(_place(column, WEIGHT), _ONE, gradient, rule, numbers, fields)
-        records[_place(column, GRADIENT)] = _UNUSED
+        records[_place(column, GRADIENT)] = UNUSED
 
 
 @inlined

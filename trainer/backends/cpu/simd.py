@@ -95,6 +95,44 @@ def sqrt(_: Any, vector: Any) -> Any:
     return vector(vector), generate
 
 
+@intrinsic
+def first(_: Any, vector: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.extract_element(args[0], _I32(0))
+
+    return types.float32(vector), generate
+
+
+@intrinsic
+def blend(_: Any, mask: Any, chosen: Any, other: Any) -> Any:
+    """Take the bits that are set in `mask` from `chosen`, and the rest from `other`."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        bits, new, old = (builder.bitcast(each, ir.VectorType(_I32, mask.count)) for each in args)
+        blended = builder.xor(old, builder.and_(bits, builder.xor(new, old)))
+        return builder.bitcast(blended, args[0].type)
+
+    return chosen(mask, chosen, other), generate
+
+
+@intrinsic
+def unless_bits(_: Any, vector: Any, bits: Any, mask: Any) -> Any:
+    """Return the int32 `mask` in each lane that does not hold exactly `bits`, or else zero."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        whole, spread = ir.VectorType(_I32, vector.count), []
+        for value, kind in zip(args[1:], signature.args[1:], strict=True):
+            number = builder.bitcast(
+                context.cast(builder, value, kind, types.int32), ir.FloatType()
+            )
+            lanes = _as_vector(context, builder, number, types.float32, vector.count)
+            spread.append(builder.bitcast(lanes, whole))
+        differs = builder.icmp_signed("!=", builder.bitcast(args[0], whole), spread[0])
+        return builder.bitcast(builder.and_(builder.sext(differs, whole), spread[1]), args[0].type)
+
+    return vector(vector, bits, mask), generate
+
+
 def _define(symbol: Callable[[Any, Any], Any], instruction: str) -> None:
     """Make an operator work between vectors, and between a vector and a number."""
 

@@ -6,10 +6,8 @@ from trainer.backends.cpu import kernels, simd
 from trainer.backends.cpu.kernels import Array, Arrays, Lanes
 from trainer.backends.cpu.losses import LossArrays, loss_and_gradient
 from trainer.backends.cpu.threads import column_blocks
-from trainer.backends.cpu.update import PlanArrays, unpack, update, update_row
+from trainer.backends.cpu.update import ONE, PlanArrays, unpack, update, update_row
 from trainer.utils.jit import kernel
-
-_ONE = (True,)
 
 
 def train(
@@ -47,20 +45,18 @@ def _train(
     losses = np.empty(len(settings), np.float32)
     for step in range(len(settings)):
         first = step * batch_size
-        wide_offsets, columns, values = kernels.gather_rows(*stored, rows[first:][:batch_size])
-        offsets, count = wide_offsets.astype(np.int32), len(wide_offsets) - 1
+        starts, wide, columns, values = kernels.plan_gather(stored[0], rows[first:][:batch_size])
+        kernels.copy_rows(0, len(starts), starts, stored[1], stored[2], wide, columns, values)
+        offsets, count = wide.astype(np.int32), len(starts)
 
         outputs = np.empty((count, width), np.float32)
+        product = offsets, columns, values, table, bias_tensors[0].ravel(), outputs
         for column in range(0, last_column, len(block)):
-            kernels.multiply(0, count, column, block, offsets, columns, values, table, outputs)
-        kernels.multiply(
-            0, count, last_column, last_block, offsets, columns, values, table, outputs
-        )
+            kernels.multiply(0, count, column, block, *product)
+        kernels.multiply(0, count, last_column, last_block, *product)
 
         total, bias_gradient = 0.0, np.zeros(width, np.float32)
         for i in range(count):
-            for j in range(width):
-                outputs[i, j] += bias_tensors[0][j, 0]
             total += loss_and_gradient(loss, first + i, outputs[i], 1 / count)
             for j in range(width):
                 bias_gradient[j] += outputs[i, j]
@@ -73,5 +69,5 @@ def _train(
         update(0, len(used), last_column, last_block, *gradient, settings[step:], tensors)
         rule, numbers = unpack(bias_settings, step)
         for j in range(width):
-            update_row(j, _ONE, simd.load(bias_gradient, j, _ONE), rule, numbers, bias_tensors)
+            update_row(j, ONE, simd.load(bias_gradient, j, ONE), rule, numbers, bias_tensors)
     return losses

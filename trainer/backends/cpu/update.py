@@ -15,12 +15,14 @@ PlanArrays = tuple[Array, Tensors]  # As `Plan`: the settings of each step, and 
 
 PLAIN, MOMENTUM, ADAGRAD, ADAM = range(4)
 RULES = {"plain": PLAIN, "momentum": MOMENTUM, "adagrad": ADAGRAD, "adam": ADAM}
+ONE, LINE = (True,), (True,) * 16
 _u64 = np.uint64
 
 
 def encode(rules: Sequence[Rule]) -> Array:
     """Return the kernels' `settings` array, which has a row for each rule."""
-    return np.array([(RULES[str(rule.kernel)], *rule.numbers()) for rule in rules], np.float32)
+    rows = [(RULES[str(rule.kernel)], *rule.numbers()) for rule in rules]
+    return np.array(rows, np.float32)
 
 
 @inlined
@@ -43,24 +45,58 @@ def prefetch_row(at: int, lanes: Lanes, rule: int, tensors: Tensors) -> None:
 def update_row(
     at: int, lanes: Lanes, grad: Any, rule: int, numbers: tuple[float, ...], tensors: Tensors
 ) -> None:
+    update_lanes(at, lanes, None, grad, rule, numbers, tensors)
+
+
+@inlined
+def update_lanes(
+    at: int,
+    lanes: Lanes,
+    used: Any,
+    grad: Any,
+    rule: int,
+    numbers: tuple[float, ...],
+    tensors: Tensors,
+) -> None:
+    """Apply a rule to the weights from `at` on. A mask, `used`, may spare some lanes."""
     table, state, state2 = tensors
     lr, decay, eps, beta, beta2, rest, rest2 = numbers
     weight = simd.load(table, at, lanes)
     grad = grad + decay * weight
     if rule == MOMENTUM:
         grad = beta * simd.load(state, at, lanes) + grad
-        simd.store(state, at, grad)
+        _store(state, at, lanes, used, grad)
     elif rule == ADAGRAD:
         squares = simd.load(state, at, lanes) + grad * grad
-        simd.store(state, at, squares)
+        _store(state, at, lanes, used, squares)
         grad = grad / (simd.sqrt(squares) + eps)
     elif rule == ADAM:
         mean = beta * simd.load(state, at, lanes) + rest * grad
         squares = beta2 * simd.load(state2, at, lanes) + rest2 * grad * grad
-        simd.store(state, at, mean)
-        simd.store(state2, at, squares)
+        _store(state, at, lanes, used, mean)
+        _store(state2, at, lanes, used, squares)
         grad = mean / (simd.sqrt(squares) + eps)
-    simd.store(table, at, weight - lr * grad)
+    _store(table, at, lanes, used, weight - lr * grad)
+
+
+@inlined
+def _store(array: Array, at: int, lanes: Lanes, used: Any, new: Any) -> None:
+    if used is None:
+        simd.store(array, at, new)
+    else:
+        simd.store(array, at, simd.blend(used, new, simd.load(array, at, lanes)))
+
+
+@kernel
+def update_dense(first: int, last: int, grads: Array, settings: Array, tensors: Tensors) -> None:
+    """Update the flat tensors' lines `first` to `last`, of 16 weights each or what is left."""
+    rule, numbers = unpack(settings, 0)
+    for start in range(first * len(LINE), last * len(LINE), len(LINE)):
+        if start + len(LINE) <= len(grads):
+            update_row(start, LINE, simd.load(grads, start, LINE), rule, numbers, tensors)
+        else:
+            for at in range(start, len(grads)):
+                update_row(at, ONE, simd.load(grads, at, ONE), rule, numbers, tensors)
 
 
 @kernel

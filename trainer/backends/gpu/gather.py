@@ -2,7 +2,7 @@
 
 import triton.language as tl
 
-from trainer.backends.gpu.sums import Tensor, find_rows, kernel, own_entries
+from trainer.backends.gpu.common import Tensor, find_rows, kernel, own_entries
 
 
 @kernel

@@ -1,52 +1,17 @@
 """Triton kernels that add up `factors[i] * dense[sources[i]]` over each run of equal, sorted keys.
 
-In a product the keys are the batch's rows, and in its gradient the table's. Every program takes one
-chunk of entries, however long the runs are. A first kernel stores each chunk's tail: the sum for
-its last key. A second sums within each chunk, and adds earlier tails to a run that ends there.
-Nothing is added atomically, so the order of every sum is fixed.
-
-Only numbers pass around a `while` loop: with a tensor there, Triton 3.6's compiler can crash.
+In a table's gradient the keys are the table's rows, and one may be in every row of the batch. So
+every program takes one chunk of entries, however long the runs are. A first kernel stores each
+chunk's tail: the sum for its last key. A second sums within each chunk, and adds earlier tails to a
+run that ends there. Nothing is added atomically, so the order of every sum is fixed.
 """
-
-from typing import TypeAlias
 
 import triton
 import triton.language as tl
 
-Tensor: TypeAlias = tl.tensor
-# Triton would compile again whenever one of these became 1 or a multiple of 16.
-kernel = triton.jit(do_not_specialize=["count", "rows", "height", "rule"])
+from trainer.backends.gpu.common import Tensor, find_rows, kernel, own_block, own_entries
+
 _MOST_DOUBLINGS = tl.constexpr(10)
-
-
-@triton.jit
-def find_rows(offsets: Tensor, rows: Tensor, entries: Tensor) -> Tensor:
-    """The row of each entry of a CSR matrix, by bisection. It stays within `offsets`."""
-    halvings = 0
-    while (rows - 1) >> halvings > 0:
-        halvings += 1
-    found = tl.full(entries.shape, 0, tl.int32)
-    for _ in range(halvings):
-        half = rows // 2
-        is_later = tl.load(offsets + found + half) <= entries
-        found = tl.where(is_later, found + half, found)
-        rows -= half
-    return found
-
-
-@triton.jit
-def own_entries(CHUNK: tl.constexpr) -> Tensor:
-    return tl.program_id(0) * CHUNK + tl.arange(0, CHUNK)
-
-
-@triton.jit
-def own_block(
-    rows: Tensor, is_wanted: Tensor, width: Tensor, BLOCK: tl.constexpr
-) -> tuple[Tensor, Tensor]:
-    """The places of this program's columns in some rows of a matrix, and the mask for them."""
-    columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    places = rows.to(tl.int64)[:, None] * width + columns[None, :]
-    return places, is_wanted[:, None] & (columns < width)[None, :]
 
 
 @triton.jit
@@ -74,43 +39,12 @@ def _store_tail(tails: Tensor, terms: Tensor, width: Tensor, BLOCK: tl.constexpr
 
 
 @kernel
-def start_product(
-    offsets: Tensor,
-    columns: Tensor,
-    values: Tensor,
-    table: Tensor,
-    keys: Tensor,
-    tails: Tensor,
-    out: Tensor,
-    count: Tensor,
-    rows: Tensor,
-    height: Tensor,
-    width: Tensor,
-    CHUNK: tl.constexpr,
-    BLOCK: tl.constexpr,
-) -> None:
-    """Fill `keys` and `tails`. It also clears `out`, since an empty row has no run."""
-    entries = own_entries(CHUNK)
-    places, mask = own_block(entries, entries < rows, width, BLOCK)
-    tl.store(out + places, 0.0, mask)
-
-    is_entry = entries < count
-    key = find_rows(offsets, rows, entries)
-    if tl.program_id(1) == 0:
-        tl.store(keys + entries, key, is_entry)
-    is_tail = is_entry & (key == tl.max(key, 0))
-    source = tl.load(columns + entries, is_tail, other=0)
-    factor = tl.load(values + entries, is_tail, other=0.0)
-    _store_tail(tails, _terms(source, factor, is_tail, table, height, width, BLOCK), width, BLOCK)
-
-
-@kernel
 def start_gradient(
     offsets: Tensor,
     keys: Tensor,
     order: Tensor,
     values: Tensor,
-    upstream: Tensor,
+    dense: Tensor,
     sources: Tensor,
     factors: Tensor,
     tails: Tensor,
@@ -132,7 +66,7 @@ def start_gradient(
 
     key = tl.load(keys + entries, is_entry, other=0)
     is_tail = is_entry & (key == tl.max(key, 0))
-    _store_tail(tails, _terms(source, factor, is_tail, upstream, rows, width, BLOCK), width, BLOCK)
+    _store_tail(tails, _terms(source, factor, is_tail, dense, rows, width, BLOCK), width, BLOCK)
 
 
 @triton.jit

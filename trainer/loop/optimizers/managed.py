@@ -100,6 +100,11 @@ class ManagedOptimizer:
             self._fusable = _fusable_tables(self._tables, self.strategy, self.optimizer)
         return self._fusable if self._fusable and not self.optimizer.has_step_hooks() else {}
 
+    def deferrable_tables(self) -> list[Table]:
+        """List the tables whose backward pass can leave a gradient that is not yet written out."""
+        tables = map(self._tables.get, self.parameters)
+        return [table for table in tables if table and table.can_defer]
+
     def forget_gradients(self) -> None:
         for parameter in self.parameters:
             parameter.grad = None

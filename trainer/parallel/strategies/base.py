@@ -46,7 +46,7 @@ class Strategy(abc.ABC):
         self, module: ModelWithTask, devices: Sequence[torch.device], options: Options
     ) -> None:
         self.module, self.devices, self.device = module, list(devices), devices[0]
-        self.options = options
+        self.options, self._run_backward = options, Backward()
         self.splits: dict[Tensor, Split] = {}  # For each parameter that is one rank's share.
         self.all_devices = list(devices)  # Also those that hold only parts, and run no shard.
 
@@ -142,7 +142,7 @@ class Strategy(abc.ABC):
 
     @abc.abstractmethod
     def exchanges(self, weight: Tensor) -> bool:
-        """Return whether this table's gradient is sent on. If not, it need never be written out."""
+        """Return whether this table's gradient goes to other ranks, and so is written out."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the strategy has found out in training, which a resume needs."""
@@ -208,9 +208,26 @@ def _say_if_dropout_is_shared(model: nn.Module) -> None:
             return
 
 
-def run_backward(loss_sum: Tensor, divisor: Tensor | float) -> None:
-    # Starting from 1 / divisor, and not dividing, spares a small model a tenth of its step.
-    if isinstance(divisor, Tensor):
-        loss_sum.backward(torch.ones_like(loss_sum) / divisor)
-    else:
-        loss_sum.backward(torch.full_like(loss_sum, 1 / divisor))
+class Backward:
+    """Runs the backward pass of `loss_sum / divisor`.
+
+    It starts from 1 / divisor and keeps that tensor, which saves a tenth of a small step.
+    """
+
+    def __init__(self) -> None:
+        self._seeds: dict[Any, Tensor] = {}
+
+    def __call__(self, loss_sum: Tensor, divisor: Tensor | float) -> None:
+        if isinstance(divisor, Tensor):
+            loss_sum.backward(torch.ones_like(loss_sum) / divisor)
+        else:
+            loss_sum.backward(self._seed(loss_sum, divisor))
+
+    def _seed(self, loss_sum: Tensor, divisor: float) -> Tensor:
+        key = divisor, loss_sum.dtype, loss_sum.device
+        # A CUDA graph needs one of its own, and a backward function may have written to it.
+        if loss_sum.is_cuda and torch.cuda.is_current_stream_capturing():
+            return torch.full_like(loss_sum, 1 / divisor)
+        if key not in self._seeds or self._seeds[key]._version:
+            self._seeds = {key: torch.full_like(loss_sum, 1 / divisor)}
+        return self._seeds[key]

@@ -13,7 +13,7 @@ from trainer.parallel import lazy_modules
 from trainer.parallel.data_parallel import DataParallel
 from trainer.parallel.gathering import ReplicaGather
 from trainer.parallel.module import ModelWithTask, merge
-from trainer.parallel.strategies.base import Options, Strategy, run_backward
+from trainer.parallel.strategies.base import Options, Strategy
 from trainer.placement import resolve_device_ids
 from trainer.tasks import StepOutput
 
@@ -71,10 +71,10 @@ class DataParallelStrategy(Strategy):
         self, loss_sum: Tensor | None, divisor: Any, parameters: Sequence[Tensor], is_last: bool
     ) -> None:
         assert loss_sum is not None
-        run_backward(loss_sum, divisor)  # Autograd brings the replicas' gradients home.
+        self._run_backward(loss_sum, divisor)  # Autograd brings the replicas' gradients home.
 
     def exchanges(self, weight: Tensor) -> bool:
-        return self.wrapper is not None
+        return False
 
     def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
         return loss_sum, count

@@ -20,7 +20,7 @@ from trainer.parallel.launcher import adopt_srun_ranks, as_duration, join, rank_
 from trainer.parallel.module import ModelWithTask
 from trainer.parallel.rank_zero import refusing_collectives, showing_delay
 from trainer.parallel.reducer import Reducer
-from trainer.parallel.strategies.base import Options, Strategy, run_backward
+from trainer.parallel.strategies.base import Options, Strategy
 from trainer.placement import map_tensors, named_tensors, to_device
 from trainer.placement.devices import CPU
 from trainer.placement.shortage import Shortage
@@ -180,7 +180,7 @@ class DistributedStrategy(Strategy):
 
         def run(loss: Tensor) -> None:
             with self.enduring():  # torch's engines take the mean over ranks, and not the sum.
-                run_backward(loss, divisor / self.world_size)
+                self._run_backward(loss, divisor / self.world_size)
 
         if self.world_size > 1:
             reduce = self._reducer.backward if is_last else self._reducer.accumulate

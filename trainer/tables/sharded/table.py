@@ -11,7 +11,7 @@ from torch import Tensor
 from trainer.backends import backend_for
 from trainer.placement.layouts import Csr
 from trainer.placement.shares import Split
-from trainer.tables.product import require_matching
+from trainer.tables.product import require_matching, with_bias
 from trainer.tables.sharded.lookups import Lookups, Request, Route, send_together
 from trainer.tables.table import ComputedTable, Table
 
@@ -76,8 +76,8 @@ class ShardedTable(Table):
         }
         lookups.services += [self._unpooled, *self._pooled.values()]
 
-    def multiply(self, matrix: Csr) -> Tensor:
-        return self.pool("product", matrix)
+    def multiply(self, matrix: Csr, bias: Tensor | None = None) -> Tensor:
+        return with_bias(self.pool("product", matrix), bias)
 
     def pool(self, name: str, matrix: Csr) -> Tensor:
         share, ranks = self.weight, self.split.ranks
