@@ -1,5 +1,7 @@
 """Every back end against SciPy, and against torch's for the update rules."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.sparse
@@ -185,3 +187,55 @@ def test_dealing_gives_each_rank_its_columns(place, seed):
     np.testing.assert_array_equal(lengths, [np.diff(share.indptr) for share in shares])
     np.testing.assert_array_equal(columns, np.concatenate([share.indices for share in shares]))
     np.testing.assert_array_equal(values, np.concatenate([share.data for share in shares]))
+
+
+@pytest.mark.wide
+@pytest.mark.parametrize("seed", range(8))
+def test_splitting_rows_into_fields(place, seed):
+    (backend, device), random = place, np.random.default_rng(seed)
+    x = case(seed, device)[0]
+    if seed % 2:  # A user's rows may have their columns in any order.
+        for start, end in itertools.pairwise(x.indptr):
+            order = start + random.permutation(end - start)
+            x.indices[start:end], x.data[start:end] = x.indices[order], x.data[order]
+    starts = np.sort(random.integers(x.shape[1] + 1, size=seed % 5))
+    offsets, columns, values, width = backend.split_fields(parts_of(x, device), starts)
+    split = scipy.sparse.csr_array(
+        (values.cpu(), columns.cpu(), offsets.cpu()), (len(offsets) - 1, width)
+    )
+    is_in_field = (
+        np.searchsorted(starts, range(width), "right") == np.arange(len(starts) + 1)[:, None]
+    )
+    np.testing.assert_array_equal(
+        split.toarray(), (x.toarray()[:, None] * is_in_field).reshape(-1, width)
+    )
+
+
+@pytest.mark.parametrize("is_total", [False, True])
+@pytest.mark.parametrize("shape", [(19, 4, 1), (3, 1, 5), (2, 3, 70)])
+def test_pairs_equal_a_sum_over_each_pair(place, shape, is_total):
+    backend, device = place
+    vectors, other = torch.randn(shape, requires_grad=True), torch.randn(shape)
+    pairs = itertools.combinations(vectors.unbind(1), 2)
+    expected = 0.3 * sum((left * right for left, right in pairs), 0 * vectors[:, 0])
+    expected = expected.sum(1, keepdim=True) if is_total else expected
+    expected.backward(upstream := torch.randn_like(expected))
+    there = vectors.detach().to(device)
+    assert_close(backend.sum_pairs(there, 0.3, is_total).cpu(), expected)
+    gradient = backend.add_pair_gradient(there, 0.3, upstream.to(device), other.to(device))
+    assert_close(gradient.cpu(), vectors.grad + other)
+
+
+def test_torchs_back_end_sums_a_column_of_every_row_in_short_pieces(monkeypatch):
+    longest, embedding_bag = [], torch.nn.functional.embedding_bag
+
+    def record(columns, table, offsets, **options):
+        longest.append(int(offsets.diff().max()))
+        return embedding_bag(columns, table, offsets, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding_bag", record)
+    x = scipy.sparse.hstack([matrix(5120, 6, 0.3), np.ones((5120, 1))], "csr", np.float32)
+    upstream = torch.randn(5120, 3)
+    gradient = TORCH.multiply_out_whole(Product(parts_of(x, "cpu"), upstream))
+    np.testing.assert_allclose(gradient, x.T @ upstream.numpy(), atol=1e-3)
+    assert max(longest) <= 256

@@ -1,8 +1,10 @@
 """Training with the Triton kernels, their hard cases, and their compilation for real GPUs."""
 
 import functools
-import itertools
+import re
+import subprocess
 import sys
+import traceback
 
 import numpy as np
 import pytest
@@ -18,6 +20,7 @@ from trainer import Callback, SparseLoader, Trainer, models, optim, simulate
 from trainer.backends import Product, Rule, StoredRows, check, choice, rules
 from trainer.errors import ConfigError, PlacementError, TrainingError
 from trainer.optim.lazy import LazyOptimizer
+from trainer.placement import tensors_in
 from trainer.placement.layouts import Csr
 from trainer.tasks import Classification
 
@@ -33,6 +36,9 @@ MODELS = {
     "linear": lambda: models.Linear(30, 1),
     "mlp": lambda: models.MLP(30, 2, [20]),
     "fm": lambda: models.FactorizationMachine(30, 1, factors=3, normalise=True),
+    "fm of several classes": lambda: models.FactorizationMachine(30, 3, 5, normalise=False),
+    "deepfm": lambda: models.DeepFM([10, 0, 5, 15], 1, 4, [8, 8], dropout=0),
+    "deepfm of several classes": lambda: models.DeepFM([10, 20], 3, 18, [8], dropout=0),
 }
 
 
@@ -155,10 +161,17 @@ def second_step(simulation, model, rule, ids, **options):
     return np.diff(counter.seen, axis=0)[0].tolist()
 
 
-@pytest.mark.parametrize("rule", OPTIMIZERS)
-def test_a_linear_step_takes_at_most_twenty_launches(sim, rule):
-    launches, waits = second_step(sim, "linear", rule, [1])
-    assert 10 < launches <= 20 and waits == 0
+@pytest.mark.wide
+@pytest.mark.parametrize("rule", ["adagrad", "adam"])
+@pytest.mark.parametrize(
+    ("model", "ids", "most"),
+    [("linear", [1], 10), ("linear", [1, 0], 30), ("fm", [1], 20), ("deepfm", [1], 45)],
+    ids=str,
+)
+def test_a_step_takes_few_launches(sim, monkeypatch, model, ids, most, rule):
+    monkeypatch.setitem(MODELS, "deepfm", lambda: models.DeepFM([10, 5, 15], 1, 4, [8, 8]))
+    launches, waits = second_step(sim, model, rule, ids)
+    assert most / 2 < launches <= most and waits == 0
 
 
 @pytest.mark.wide
@@ -186,8 +199,8 @@ def test_the_simulation_refuses_a_launch_from_another_gpu(sim):
     from trainer.backends.gpu.update import update_dense
 
     x = torch.ones(4, device="cuda:1")
-    with pytest.raises(PlacementError, match=r"(?s)update_dense runs on .* cuda:0.*grads \[4\]"):
-        update_dense[(1,)](x, (x, x, x), 0, (0.0,) * 7, 4, 4)
+    with pytest.raises(PlacementError, match=r"(?s)update_dense runs on .* cuda:0.*sizes \[4\]"):
+        update_dense[(1,)](x, (x, x, x, x), 0, (0.0,) * 7, x, 0, 1, 4)
 
 
 # Hard cases
@@ -251,28 +264,44 @@ def test_stored_rows_past_two_billion_entries(gpu):
 
 @pytest.fixture
 def unchecked():
-    choice._check_once.cache_clear()
+    from trainer.backends.gpu import backend
+
+    backend._check_once.cache_clear()
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
-    ("method", "where"), [("multiply", "the product"), ("update", "the adagrad update")]
+    ("method", "model", "where"),
+    [
+        ("multiply", "mlp", "the product at width 20"),
+        ("update", "linear", "the adagrad update at width 1"),
+        ("update_dense", "linear", "the dense adagrad update"),
+        ("logistic_loss", "linear", "the loss"),
+        ("pool_pairs", "fm", "the pairs of 3 factors"),
+        ("split_fields", "deepfm", "the fields"),
+        ("add_pair_gradient", "deepfm", "the pairs"),
+    ],
 )
-def test_kernels_that_differ_stop_the_run(sim, unchecked, monkeypatch, method, where):
+def test_kernels_that_differ_stop_the_run(sim, unchecked, monkeypatch, method, model, where):
     kind = type(triton_backend())
     right = getattr(kind, method)
 
-    def wrong(self, *arguments):
-        result = right(self, *arguments)
-        return (arguments[2] if result is None else result).mul_(1.01)
+    def wrong(self, *arguments, **options):
+        result = right(self, *arguments, **options)
+        for tensor in tensors_in(arguments[1:] if result is None else result):
+            if tensor.is_floating_point():
+                tensor.mul_(1.01)
+        return result
 
     monkeypatch.setattr(kind, method, wrong)
-    with pytest.raises(TrainingError, match=rf"cuda:1, in {where} .* trainer.backend=torch"):
-        train("linear", optim.SGD, [1])
+    with pytest.raises(TrainingError, match=rf"cuda:1, in {where}.* trainer.backend=torch"):
+        train(model, optim.SGD, [1])
 
 
 def test_the_check_leaves_the_generators_alone(sim, unchecked):
     before = torch.get_rng_state(), torch.cuda.get_rng_state(1)
-    choice.backend_named("triton", [torch.device("cuda:1")])
+    gpu = torch.device("cuda:1")
+    choice.backend_named("triton", [gpu]).require_agreement(check.products, gpu, 2)
     assert_close((torch.get_rng_state(), torch.cuda.get_rng_state(1)), before)
 
 
@@ -304,40 +333,77 @@ class Target:
         return triton.backends.compiler.GPUTarget("cuda", self.capability, 32)
 
 
-def launches_of_the_check():
-    """The kernels with the very arguments that the back end gives them."""
+def record_launches(work):
+    """The kernels with the very arguments that they get, and whether each is part of a check."""
     launches, kind = [], triton.runtime.JITFunction
     with simulate(1), pytest.MonkeyPatch.context() as patch:
         interpret = kind.run
 
         def record(kernel, *arguments, **options):
-            launches.append((kernel, arguments, options | {"warmup": True}))
+            files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(None)]
+            launches.append(
+                (kernel, arguments, options | {"warmup": True}, check.__file__ in files)
+            )
             interpret(kernel, *arguments, **options)
 
         patch.setattr(kind, "run", record)
-        gpu = torch.device("cuda:0")
-        check.require_agreement(triton_backend(), gpu)
-        x = scipy.sparse.csr_array(np.ones((1, 1), np.float32))
-        for width, wide in itertools.product([1, 2, 16, 64], [False, True]):
-            parts, table = parts_of(x, gpu, wide), torch.ones(1, width, device=gpu)
-            upstream = triton_backend().multiply(parts, table)
-            triton_backend().update(rules.PlainRule(1, 0), Product(parts, upstream), table, [])
+        work()
     return launches
+
+
+def compiled_for(capability, launches, monkeypatch, folder):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(folder))
+    monkeypatch.setattr(triton.runtime.driver, "_active", Target(capability))
+    return [kernel.run(*arguments, **options) for kernel, arguments, options, _ in launches]
+
+
+def train_each_model():
+    for model in "linear", "fm", "deepfm":
+        train(model, OPTIMIZERS["adam"], [0], max_steps=6, cuda_graph=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("capability", [75, 80, 90, 100])
-def test_every_kernel_compiles(capability, monkeypatch, tmp_path):
-    from trainer.backends.gpu import gather, sums, update
+def test_every_kernel_compiles_and_was_checked_as_it_is_run(
+    capability, unchecked, monkeypatch, tmp_path
+):
+    from trainer.backends.gpu import fields, gather, losses, products, sums, update
 
-    launches = launches_of_the_check()
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr(triton.runtime.driver, "_active", Target(capability))
-    for kernel, arguments, options in launches:
-        assembly = kernel.run(*arguments, **options).asm
+    launches = record_launches(train_each_model)
+    binaries = compiled_for(capability, launches, monkeypatch, tmp_path)
+    for assembly in (each.asm for each in set(binaries)):
         assert assembly["cubin"] and f".target sm_{capability}" in assembly["ptx"]
         assert "atom." not in assembly["ptx"]
+    checked = {each for each, (*_, is_check) in zip(binaries, launches, strict=True) if is_check}
+    assert not [each.name for each in set(binaries) - checked]
 
-    defined = [each for module in (gather, sums, update) for each in vars(module).values()]
+    modules = fields, gather, losses, products, sums, update
+    defined = [each for module in modules for each in vars(module).values()]
     kernels = {each.fn for each in defined if getattr(each, "do_not_specialize", None)}
-    assert {kernel.fn for kernel, _, _ in launches} == kernels
+    assert {kernel.fn for kernel, *_ in launches} == kernels
+
+
+def use_every_tile():
+    backend, gpu = triton_backend(), torch.device("cuda:0")
+    parts = parts_of(scipy.sparse.csr_array(np.ones((1, 1), np.float32)), gpu)
+    for width in 1, 5, 16, 33, 64, 128:
+        table = torch.ones(1, width, device=gpu)
+        gradient = Product(parts, backend.multiply(parts, table))
+        backend.multiply_out_whole(gradient)
+        backend.update(rules.PlainRule(1, 0), gradient, table, [])
+        pooled = backend.pool_pairs(parts, table, 1, True)
+        backend.pooled_gradient(parts, table, pooled, pooled.pairs)
+        backend.add_pair_gradient(table[None], 1, backend.sum_pairs(table[None], 1, False), table)
+    backend.update_dense(rules.PlainRule(1, 0), [table], [table], [])
+
+
+@pytest.mark.slow
+def test_no_width_spills_registers(monkeypatch, tmp_path):
+    spills = []
+    for binary in set(compiled_for(90, record_launches(use_every_tile), monkeypatch, tmp_path)):
+        (file := tmp_path / "kernel.cubin").write_bytes(binary.asm["cubin"])
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        if stack := int(re.search(r"STACK:(\d+)", usage)[1]):
+            spills.append((binary.name, stack, binary.src.constants))
+    assert not spills

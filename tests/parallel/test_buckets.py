@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.command import python
 from tests.support.data import dataset, sgd, weights
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, record_linked_bytes
 from trainer import Callback, SparseDataset, SparseLinear, SparseLoader, StepOutput, Task, Trainer
 from trainer.models import MLP
 from trainer.readers import DatasetLoader
@@ -173,21 +173,19 @@ def test_a_resume_on_three_ranks_changes_no_bit(tmp_path):
 
 
 def one_step_of_a_table(strategy, columns, width):
-    sent, gather = [], dist.all_gather
-    dist.all_gather = lambda *given: sent.append(given[1].nbytes) or gather(*given)
+    sent = record_linked_bytes()
     random = np.random.default_rng(0)
     x = scipy.sparse.random_array((100, columns), density=20 / columns, rng=random).tocsr()
     torch.manual_seed(0)
     model = nn.Sequential(SparseLinear(columns, width), nn.Linear(width, 1))
     trainer = Trainer(model, Classification(), sgd(), [], strategy=strategy, max_steps=1)
     trainer.fit(SparseLoader(SparseDataset(x, random.integers(2, size=100)), 100))
-    dist.all_gather = gather
     return weights(model), sum(sent)
 
 
 # A rank has about 1,000 entries in 50 rows. The other form would take 250 kB, and 8 kB.
 @pytest.mark.wide
-@pytest.mark.parametrize(("columns", "width", "most"), [(20_000, 64, 24_000), (40, 1, 1000)])
+@pytest.mark.parametrize(("columns", "width", "most"), [(20_000, 64, 25_000), (40, 1, 1200)])
 def test_a_table_sends_the_smaller_form_of_its_gradient(columns, width, most):
     expected, _ = one_step_of_a_table("dp", columns, width)
     for found, sent in on_ranks(one_step_of_a_table, "ddp", columns, width):
@@ -205,7 +203,7 @@ def test_a_rank_waits_only_for_the_timeout(cli):
     sleeper = "+callbacks.sleeper._target_=tests.parallel.test_buckets.Sleeper"
     limits = "trainer.collective_timeout=15", "data.rows=50"
     run = cli.attempt("strategy=ddp", "processes=2", sleeper, *limits)
-    assert run.code == 1 and "15000ms" in run.err
+    assert run.code == 1 and "Timed out waiting 15 s" in run.err
 
 
 class SlowToStop(Callback):

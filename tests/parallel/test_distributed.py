@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from tests.support import user_code
 from tests.support.command import SMALL, Result, environment, python
 from tests.support.data import dataset, sgd, weights
-from tests.support.ranks import on_ranks
+from tests.support.ranks import on_ranks, record_linked_bytes
 from trainer import SparseDataset, SparseLoader, Trainer
 from trainer.models import FactorizationMachine
 from trainer.readers import DatasetLoader
@@ -108,10 +108,7 @@ def run_rank():
     Trainer(model, Classification(), device_ids=[], strategy="ddp", max_epochs=1).fit(
         DataLoader(Buffered(), 4)
     )
-    results, sent, gather = outcomes("ddp", rank), [], dist.all_gather
-    dist.all_gather = lambda parts, part, *rest: (
-        sent.append(part.nbytes) or gather(parts, part, *rest)
-    )
+    results, sent = outcomes("ddp", rank), record_linked_bytes()
     table = nn.Sequential(nn.EmbeddingBag(100_000, 8, sparse=True), nn.Linear(8, 2))
     Trainer(table, Classification(), device_ids=[], strategy="ddp", max_steps=1).fit(
         DatasetLoader(user_code.sequences())

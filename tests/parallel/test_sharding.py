@@ -25,7 +25,7 @@ from trainer.errors import TrainerError
 from trainer.models import MLP, FactorizationMachine, Linear
 from trainer.parallel.blocks import choose_blocks
 from trainer.readers import DatasetLoader
-from trainer.tables.sharded import installing
+from trainer.tables.sharded import installing, lookups
 from trainer.tasks import Classification, StepOutput
 
 IDS = [(torch.tensor([row % 7, 0, row * 3 % 11]), row % 2) for row in range(21)]
@@ -350,8 +350,8 @@ def test_a_sharded_table_takes_whole_weights_and_can_be_frozen():
 
 
 def bytes_in_a_step(make):
-    sent, send = [], dist.all_to_all_single
-    dist.all_to_all_single = lambda *a, **k: sent.append(a[1].nbytes) or send(*a, **k)
+    sent, send = [], lookups.start_all_to_all
+    lookups.start_all_to_all = lambda *given: sent.append(given[1].nbytes) or send(*given)
     options = {"device_ids": [], "strategy": "ddp", "shard": "tables", "max_steps": 1}
     data = dataset(40, 2000)
     Trainer(make(2000, 1), Classification(), **options).fit(SparseLoader(data, 40))

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from tests.support.command import quick_processes
+from trainer.placement.links import Links
 
 
 def _rank(function, arguments, rank, ranks, folder):
@@ -37,3 +38,15 @@ def on_ranks(function, *arguments, ranks=2):
             for child in children:
                 child.kill()
         return [torch.load(Path(folder, f"{rank}.pt"), weights_only=False) for rank in range(ranks)]
+
+
+def record_linked_bytes():
+    """A list of the bytes that this rank sends to another from now on, a message at a time."""
+    sent, exchange = [], Links.exchange
+
+    def record(links, outgoing, incoming):
+        sent.append(max(map(len, outgoing)))
+        exchange(links, outgoing, incoming)
+
+    Links.exchange = record
+    return sent

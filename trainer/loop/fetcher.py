@@ -20,6 +20,7 @@ from trainer.loop.fingerprints import require_same_batch, require_same_rows
 from trainer.parallel.data_parallel import needs_two_rows
 from trainer.parallel.strategies import Strategy
 from trainer.placement import randomness
+from trainer.placement.devices import CPU
 from trainer.sparse import SparseLoader
 from trainer.sparse.order import OrderedLoader
 
@@ -45,6 +46,8 @@ class DataFetcher:
         self.strategy = strategy
         self.is_stateful = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         self.is_ordered = isinstance(loader, OrderedLoader)
+        # That is for a GPU that runs out of memory. Another loader's state may be slow to take.
+        self._may_go_back = strategy.device != CPU and (self.is_ordered or not self.is_stateful)
         self.is_by_rows = False  # May be set before the first batch, on one device.
         self.taken = 0  # Batches, in this epoch.
         self.rows_given: float = 0  # To all ranks, by this fetcher. NaN if they cannot be counted.
@@ -91,7 +94,7 @@ class DataFetcher:
             self._batches = self._begin_epoch()
             if self.limit:
                 self._batches = self._limited(self._batches, self.limit)
-        if self.is_ordered or not self.is_stateful:  # Another's state may be slow to take.
+        if self._may_go_back:
             self._state_before_take, self._latest_count = rewound or self.state_dict(), count
         batches = list(itertools.islice(self._batches, count))
         self.seconds_waited += time.perf_counter() - began

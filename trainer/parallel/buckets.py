@@ -9,11 +9,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.nn.parallel import DistributedDataParallel
 
+from trainer.placement.collectives import all_reduce_sum
 from trainer.placement.devices import CPU
 
 Backward = Callable[[Tensor], None]
@@ -24,7 +24,7 @@ class _Holder(nn.Module):
         super().__init__()
         # DDP starts at the first gradient, so a rank without a loss needs one too.
         self.anchor = nn.Parameter(parameters[0].detach().real.new_zeros(()))
-        # Unless one is never used, DDP advises the user not to look for unused ones.
+        # Unless one is outside the loss's graph, DDP advises the user not to look for unused ones.
         self.spare = nn.Parameter(self.anchor.detach().clone())
         self.held = nn.ParameterList(parameters)
 
@@ -135,22 +135,26 @@ class Buckets:
     def _exchange(self, loss: Tensor | None, run: Backward) -> list[int]:
         """Run backward in DDP. Count the ranks with a sparse gradient, then with each dense one."""
         counts = torch.zeros(1 + len(self.parameters), dtype=torch.int32, device=CPU)
-        counting = []
+        has_counted = False
 
         def count() -> None:
+            nonlocal has_counted
             dense = [p.grad is not None and p not in self._stand_ins for p in self.parameters]
             counts.copy_(torch.tensor([bool(self._sparse), *dense], device=CPU))
-            counting.append(dist.all_reduce(counts, group=self._hosts, async_op=True))
+            all_reduce_sum(counts, self._hosts)
+            has_counted = True
 
         # Count once all gradients exist, so that its time hides in DDP's wait for their sums.
         engine, anchor = torch.autograd.Variable._execution_engine, self._holder.anchor
         anchor.grad, self._exchanged = None, set()
+        # If a parameter has had no gradient here, the host waits for DDP to ask the other ranks.
+        spare = self._holder.spare
+        spare.backward(spare.detach())
         with anchor.register_hook(lambda _: engine.queue_callback(count)):
             self.accumulate(root := self._ddp(loss), run)
-        if not counting:  # The pass ran out of memory, and the other ranks wait for its buckets.
+        if not has_counted:  # The pass ran out of memory, and the other ranks wait for its buckets.
             self._reach_the_rest(root, run)
             count()
-        counting[0].wait()
         return counts.tolist()
 
     def _reach_the_rest(self, root: Tensor, run: Backward) -> None:

@@ -55,8 +55,9 @@ class ModelWithTask(nn.Module):
 
     def forward(self, batch: Any, predict: bool = False) -> Any:
         cores.watch()
-        model = self.model if self.compiled is None else self.compiled
-        method = getattr(self.task, "predict" if predict else self.step_name)
+        parts: Any = self._modules  # To read them as attributes would show in a small step.
+        model, task = parts["model"] if self.compiled is None else self.compiled, parts["task"]
+        method = getattr(task, "predict" if predict else self.step_name)
         gather = gatherer.get() if self.syncs_batch_norm else None
         if self.autocast_dtype is None and gather is None:
             output = method(model, batch)
@@ -69,7 +70,7 @@ class ModelWithTask(nn.Module):
                 output = method(model, batch)
         if predict:
             return output
-        _check_output(output, self.task, self.step_name)
+        _check_output(output, task, self.step_name)
         if self.training:  # Only evaluation needs predictions, so they need not leave the device.
             return StepOutput(
                 output.loss_sum,

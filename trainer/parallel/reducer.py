@@ -15,8 +15,11 @@ from torch import Tensor
 from trainer.parallel.buckets import Backward, Buckets
 from trainer.parallel.endurance import Endurance
 from trainer.parallel.module import ModelWithTask
+from trainer.placement.collectives import all_gather, all_reduce_sum
 from trainer.placement.devices import CPU
 from trainer.tables import Deferring, Table, exchange, tables_in
+
+_FEW_WEIGHTS = 1 << 16
 
 
 class Reducer:
@@ -27,6 +30,10 @@ class Reducer:
         self._names: dict[Tensor, str] = {p: name for name, p in module.named_parameters()}
         self._tables = {w: table for w, table in tables_in(module).items() if not table.is_sharded}
         self._bucketed: set[str] = set()
+        # A few dense weights can go with a table's exchange, for less than DDP's own work costs.
+        tables = tables_in(module)
+        dense = sum(each.numel() for each in self._names if each not in tables)
+        self._uses_buckets = not tables or dense > _FEW_WEIGHTS
         self._buckets: dict[Tensor, Buckets] = {}  # For each optimizer, by its first parameter.
 
     def accumulate(
@@ -97,7 +104,7 @@ class Reducer:
     def _reduce_afterwards(self, parameters: Sequence[Tensor]) -> None:
         tables = [self._tables.get(each) or Table(each) for each in parameters]
         own = torch.tensor([exchange.describe(table) for table in tables], device=CPU)
-        described = torch.stack(exchange.all_gather(own, self._hosts), dim=1).tolist()
+        described = torch.stack(all_gather(own, self._hosts), dim=1).tolist()
         dense: dict[tuple[torch.device, torch.dtype], list[Tensor]] = {}
         for table, listed in zip(tables, described, strict=True):
             weight, forms = table.weight, [exchange.Form(*each) for each in listed]
@@ -107,7 +114,7 @@ class Reducer:
             table.write_out()
             dense.setdefault((weight.device, weight.dtype), []).append(weight)
             is_ever_sparse = weight in self._tables or any(form.is_sparse for form in forms)
-            if weight in self._names and not is_ever_sparse:
+            if self._uses_buckets and weight in self._names and not is_ever_sparse:
                 self._bucketed.add(self._names[weight])
         for group in dense.values():
             _average_dense(group)
@@ -128,7 +135,7 @@ def _average_dense(parameters: list[Tensor]) -> None:
     """Average the gradients in one collective. A rank that lacks one adds zeros."""
     grads = [torch.zeros_like(p) if p.grad is None else p.grad.to_dense() for p in parameters]
     flat = torch.cat([grad.flatten() for grad in grads])
-    dist.all_reduce(flat.div_(dist.get_world_size()))
+    all_reduce_sum(flat.div_(dist.get_world_size()))
     means = flat.split([parameter.numel() for parameter in parameters])
     for parameter, mean in zip(parameters, means, strict=True):
         parameter.grad = torch.empty_like(parameter).copy_(mean.view(parameter.shape))

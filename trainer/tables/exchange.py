@@ -5,17 +5,17 @@ are the batch's entries and the upstream gradient.
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
 from trainer.backends import Product, backend_for
+from trainer.placement.collectives import all_gather
 from trainer.placement.layouts import Csr, row_sparse
-from trainer.tables.product import as_sparse, rows_of, sum_repeats
-from trainer.tables.table import Table
+from trainer.tables.product import rows_of, sum_repeats
+from trainer.tables.table import Table, deliver
 
 
 class Form(NamedTuple):
@@ -45,11 +45,11 @@ def describe(table: Table) -> Form:
 
 
 def average_sparse(table: Table, forms: Sequence[Form]) -> None:
-    """Leave the mean over ranks in `weight.grad`, given what each one has `describe`d."""
+    """Give the table the mean over ranks, from what each one has `describe`d."""
     if not any(form.is_sparse for form in forms):
         return
     if _factors_are_smaller(table.weight, forms):
-        table.weight.grad = as_sparse(_gather_factors(table, forms), table.weight)
+        table.weight.grad = deliver(_gather_factors(table, forms), table.weight)
     else:
         table.write_out()
         table.weight.grad = _gather_rows(table.weight, [form.rows for form in forms])
@@ -95,9 +95,3 @@ def _concatenated(own: Tensor, lengths: Sequence[int]) -> Tensor:
     if not len(padded):
         return padded
     return torch.cat([part[:n] for part, n in zip(all_gather(padded), lengths, strict=True)])
-
-
-def all_gather(tensor: Tensor, group: Any = None) -> list[Tensor]:
-    parts = [torch.empty_like(tensor) for _ in range(dist.get_world_size())]
-    dist.all_gather(parts, tensor, group)
-    return parts

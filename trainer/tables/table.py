@@ -143,7 +143,7 @@ class Deferring:
     """
 
     def __init__(self, tables: Collection[Table]) -> None:
-        self.tables = tables
+        self.tables = [table for table in tables if not hasattr(table.weight, _DEFERRING)]
 
     def __enter__(self) -> None:
         for table in self.tables:

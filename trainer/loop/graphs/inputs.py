@@ -76,6 +76,7 @@ class StaticBatch:
         self.entries = self.capacity  # Of the sparse matrix that it holds now. The rest is padding.
         self.batch = tree.map_leaves(lambda leaf, _: self._room_for(leaf), example)
         self._leaves = list(tree.leaves(self.batch))
+        self.fill(example)
 
     def _room_for(self, leaf: Any) -> Any:
         if not _is_sparse(leaf):

@@ -27,7 +27,7 @@ from trainer.tables import Table
 from trainer.utils.notices import Notices
 
 log = logging.getLogger("trainer")
-_WARM_UP = 3  # Steps that have to be alike before one is captured. They also compile the kernels.
+_WARM_UP = 2  # Steps like it that have to come before one is captured. They compile the kernels.
 _PATIENCE = 100  # Steps with no replay, after which the user is told.
 
 

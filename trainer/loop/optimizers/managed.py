@@ -97,7 +97,7 @@ class ManagedOptimizer:
     def tables_to_fuse(self) -> dict[Tensor, Table]:
         """Return, by weight, the tables whose gradient can be summed and applied in one pass."""
         if self._fusable is None:
-            self._fusable = _fusable_tables(self._tables, self.strategy, self.optimizer)
+            self._fusable = _fusable_tables(self._tables, self.optimizer)
         return self._fusable if self._fusable and not self.optimizer.has_step_hooks() else {}
 
     def deferrable_tables(self) -> list[Table]:
@@ -267,12 +267,12 @@ def _changed(before: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any
 
 
 def _fusable_tables(
-    candidates: Mapping[Tensor, Table], strategy: Strategy, optimizer: Optimizer
+    candidates: Mapping[Tensor, Table], optimizer: Optimizer
 ) -> dict[Tensor, Table]:
     if not isinstance(optimizer, LazyOptimizer):
         return {}
     trained = [candidates[each] for each in parameters_of(optimizer) if each in candidates]
-    tables = {t.weight: t for t in trained if t.can_defer and not strategy.exchanges(t.weight)}
+    tables = {t.weight: t for t in trained if t.can_defer}
     if not tables or not has_own_step(optimizer):
         return tables
     if optimizer.reads_gradients or not _takes_deferred(optimizer):

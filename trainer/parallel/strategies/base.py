@@ -9,6 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.dropout import _DropoutNd
+from torch.overrides import has_torch_function_unary
 
 from trainer.batches import Shard
 from trainer.errors import ConfigError
@@ -23,6 +24,7 @@ from trainer.placement.shortage import Shortage, usage_at
 from trainer.tasks import StepOutput
 
 log = logging.getLogger("trainer")
+_NO_SHORTAGE = contextlib.nullcontext()  # The host has none that could be survived.
 
 
 class Options(NamedTuple):
@@ -115,9 +117,12 @@ class Strategy(abc.ABC):
 
     # Running out of memory
 
-    @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
+    def attempt(self) -> contextlib.AbstractContextManager[None]:
         """Surround steps and backward passes. If one runs out of memory, all raise `Shortage`."""
+        return _NO_SHORTAGE if self.device == CPU else self._attempt_on_gpu()
+
+    @contextlib.contextmanager
+    def _attempt_on_gpu(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -139,10 +144,6 @@ class Strategy(abc.ABC):
 
         After the step's last batch, the `parameters` have its sum over ranks and batches.
         """
-
-    @abc.abstractmethod
-    def exchanges(self, weight: Tensor) -> bool:
-        """Return whether this table's gradient goes to other ranks, and so is written out."""
 
     def state_dict(self) -> dict[str, Any]:
         """Return what the strategy has found out in training, which a resume needs."""
@@ -220,8 +221,12 @@ class Backward:
     def __call__(self, loss_sum: Tensor, divisor: Tensor | float) -> None:
         if isinstance(divisor, Tensor):
             loss_sum.backward(torch.ones_like(loss_sum) / divisor)
-        else:
+        elif has_torch_function_unary(loss_sum):
             loss_sum.backward(self._seed(loss_sum, divisor))
+        else:  # Past `backward`'s checks of its arguments, which take another tenth.
+            start = (loss_sum,), (self._seed(loss_sum, divisor),)
+            options = {"allow_unreachable": True, "accumulate_grad": True}
+            torch.autograd._engine_run_backward(*start, False, False, (), **options)
 
     def _seed(self, loss_sum: Tensor, divisor: float) -> Tensor:
         key = divisor, loss_sum.dtype, loss_sum.device

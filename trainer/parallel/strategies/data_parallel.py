@@ -73,9 +73,6 @@ class DataParallelStrategy(Strategy):
         assert loss_sum is not None
         self._run_backward(loss_sum, divisor)  # Autograd brings the replicas' gradients home.
 
-    def exchanges(self, weight: Tensor) -> bool:
-        return False
-
     def all_reduce_loss(self, loss_sum: Any, count: Any) -> tuple[Any, Any]:
         return loss_sum, count
 

@@ -21,7 +21,7 @@ from trainer.parallel.module import ModelWithTask
 from trainer.parallel.rank_zero import refusing_collectives, showing_delay
 from trainer.parallel.reducer import Reducer
 from trainer.parallel.strategies.base import Options, Strategy
-from trainer.placement import map_tensors, named_tensors, to_device
+from trainer.placement import collectives, map_tensors, named_tensors, to_device
 from trainer.placement.devices import CPU
 from trainer.placement.shortage import Shortage
 from trainer.tasks import StepOutput
@@ -42,6 +42,7 @@ class DistributedStrategy(Strategy):
         self.hosts = None
         if "gloo" not in dist.get_backend():
             self.hosts = dist.new_group(backend="gloo", timeout=as_duration(options.timeout))
+        collectives.link_ranks(self.hosts, options.timeout)
         self._collectives: dict[Any, Collectives] = {}  # By the kind of step, and the modes.
         self._idle_loss: Tensor | None = None
         self._endurance: Endurance | None = None  # Only during an `attempt`.
@@ -127,10 +128,10 @@ class DistributedStrategy(Strategy):
             own = shards[0]._replace(device=CPU).moved() if self.rank == lender else None
             return self.all_gather_object(own)[lender]
 
-        collectives = self._collectives_in(borrow, predict)
-        if collectives == Collectives.OWN:
+        kind = self._collectives_in(borrow, predict)
+        if kind == Collectives.OWN:
             return [Shard(first_rows(borrow(), 0), self.device)]
-        is_needed = collectives == Collectives.GATHER or self._needs_every_rank
+        is_needed = kind == Collectives.GATHER or self._needs_every_rank
         return [Shard(borrow(), self.device)] if is_needed else []
 
     def calls_own_collectives(self, batch: Any) -> bool:
@@ -150,13 +151,10 @@ class DistributedStrategy(Strategy):
         return self._collectives[kind]
 
     @contextlib.contextmanager
-    def attempt(self) -> Iterator[None]:
+    def _attempt_on_gpu(self) -> Iterator[None]:
         if self.world_size == 1:
-            with super().attempt():
+            with super()._attempt_on_gpu():
                 yield
-            return
-        if self.device == CPU:  # There is no shortage to survive, so none need be agreed on.
-            yield
             return
         endurance = self._endurance = Endurance(self)
         try:
@@ -189,9 +187,6 @@ class DistributedStrategy(Strategy):
         elif loss_sum is not None:
             run(loss_sum)
 
-    def exchanges(self, weight: Tensor) -> bool:
-        return weight not in self.splits
-
     @functools.cached_property
     def _reducer(self) -> Reducer:
         return Reducer(self.module, self.device, self.hosts)
@@ -211,16 +206,14 @@ class DistributedStrategy(Strategy):
         sums = torch.zeros(2, device=self.device)
         sums[0] += loss_sum
         sums[1] += count
-        dist.all_reduce(sums)
+        collectives.all_reduce_sum(sums)
         return sums[0], sums[1]
 
     def all_reduce_sum(self, tensor: Tensor) -> None:
-        dist.all_reduce(tensor)
+        collectives.all_reduce_sum(tensor)
 
     def all_reduce_maxima(self, numbers: list[int]) -> list[int]:
-        box = torch.tensor(numbers, device=CPU)
-        dist.all_reduce(box, dist.ReduceOp.MAX, self.hosts)
-        return box.tolist()
+        return collectives.all_reduce_maxima(numbers, self.hosts)
 
     def all_gather_object(self, value: Any) -> list[Any]:
         values: list[Any] = [None] * self.world_size

@@ -19,10 +19,10 @@ from trainer.parallel import lazy_modules
 from trainer.parallel.blocks import choose_blocks
 from trainer.parallel.strategies.sharded_tables import ShardedTablesStrategy
 from trainer.placement import named_tensors, place, require_on
+from trainer.placement.collectives import all_gather
 from trainer.placement.devices import CPU
 from trainer.placement.shares import BLOCKS, Split, is_distributed, local
 from trainer.tables import tables_in
-from trainer.tables.exchange import all_gather
 from trainer.tables.sharded import END, require_no_hooks
 
 

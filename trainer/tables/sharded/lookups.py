@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainer.errors import ConfigError
+from trainer.placement.collectives import all_gather, all_reduce_maxima, start_all_to_all
 from trainer.placement.devices import CPU
-from trainer.tables.exchange import all_gather
 
 # In a round each rank names a service's number, or else the point at which it waits.
 _FIRST_POINT = 2**31
@@ -48,10 +48,8 @@ def send_together(*parcels: tuple[Route, Tensor]) -> list[Tensor]:
     for route, tensor in parcels:
         arrived.append(tensor.new_empty(sum(route.received), *tensor.shape[1:]))
         sent = tensor.detach().contiguous()
-        works.append(
-            dist.all_to_all_single(arrived[-1], sent, route.received, route.sent, async_op=True)
-        )
-    for work in works:
+        works.append(start_all_to_all(arrived[-1], sent, route.received, route.sent))
+    for work in filter(None, works):
         work.wait()
     return arrived
 
@@ -177,9 +175,9 @@ class Lookups:
             self._send_back(made)
 
     def _send_back(self, made: Sequence[_Lookup]) -> None:
-        is_used = torch.tensor([int(each.arrived.grad is not None) for each in made], device=CPU)
-        dist.all_reduce(is_used, dist.ReduceOp.MAX, self._hosts())
-        for (answered, arrived, route), used in zip(made, is_used.tolist(), strict=True):
+        is_used = [int(each.arrived.grad is not None) for each in made]
+        is_used = all_reduce_maxima(is_used, self._hosts())
+        for (answered, arrived, route), used in zip(made, is_used, strict=True):
             if used:
                 own = torch.zeros_like(arrived) if arrived.grad is None else arrived.grad
                 answered.backward(route.reversed().send(own).div_(self.ranks))
