@@ -8,6 +8,7 @@ its own format; Vowpal Wabbit reads its binary cache, in a second thread.
 """
 
 import functools
+import itertools
 import math
 import tempfile
 import time
@@ -27,6 +28,7 @@ import trainer
 
 TRAINING_ROWS, MOST_PASSES = 180_000, 3
 WIDTHS = 47_236, 1_000_000
+EPOCHS = [(1000, 0.1), *itertools.product(WIDTHS, (0.1, 1, 8)), (2**24, 1)]  # Widths and lengths.
 
 
 def ours(x, y, rate, batch_size):
@@ -86,9 +88,9 @@ def vowpal_wabbit(path, width, rate):
         yield seconds, weights[:-1], weights[-1]
 
 
-def epoch_seconds(width):
+def epoch_seconds(width, length):
     """Of a whole `fit` or `partial_fit` of one shuffled epoch, in the median of nine rounds."""
-    x, y = (part[:TRAINING_ROWS] for part in make_data(width))
+    x, y = make_data(width, int(TRAINING_ROWS / max(length, 1)), length)
     dataset, task = trainer.SparseDataset(x, y), trainer.tasks.Classification()
 
     def our_epoch():
@@ -101,7 +103,8 @@ def epoch_seconds(width):
 
     rounds = [[timeit.timeit(run, number=1) for run in (our_epoch, their_epoch)] for _ in range(10)]
     our_time, their_time = np.median(rounds[1:], axis=0)  # The first compiles the kernels.
-    return f"{width:,}", f"{our_time:.3f}", f"{their_time:.3f}", f"{their_time / our_time:.2f}x"
+    sizes = f"{width:,}", f"{x.nnz / len(y):.0f}"
+    return *sizes, f"{our_time:.3f}", f"{their_time:.3f}", f"{their_time / our_time:.2f}x"
 
 
 def race(width, folder):
@@ -136,8 +139,8 @@ def race(width, folder):
 if __name__ == "__main__":
     torch.set_num_threads(1)
     print(f"{machine()}\n")
-    header = ["Features", "placed-trainer, seconds for an epoch", "SGDClassifier", "Speed-up"]
-    print_table(header, list(map(epoch_seconds, WIDTHS)))
+    header = ["Features", "Row length", "placed-trainer, seconds", "SGDClassifier", "Speed-up"]
+    print_table(header, [epoch_seconds(width, length) for width, length in EPOCHS])
     with tempfile.TemporaryDirectory() as scratch:
         rows = [row for width in WIDTHS for row in race(width, scratch)]
     print_table(["Features", "Contender", "Goal", "Seconds to the goal", "Best loss"], rows)

@@ -85,10 +85,15 @@ class SparseDeepCTR(DeepCTR):
 WAYS = {"placed-trainer": Ours, "DeepCTR-Torch": DeepCTR, "The same, made sparse": SparseDeepCTR}
 
 
-def step_times(fields: list[int], batch_size: int) -> list[float]:
-    random, rows = np.random.default_rng(0), ROWS[batch_size]
+def make_rows(fields: list[int], rows: int) -> tuple[np.ndarray, np.ndarray]:
+    random = np.random.default_rng(0)
     ids = np.stack([zipf(random, size, rows) for size in fields], axis=1)
-    y = (random.random(rows) < 0.25).astype(np.int64)
+    return ids, (random.random(rows) < 0.25).astype(np.int64)
+
+
+def step_times(fields: list[int], batch_size: int) -> list[float]:
+    rows = ROWS[batch_size]
+    ids, y = make_rows(fields, rows)
     ways = [way(fields, ids, y, batch_size) for way in WAYS.values()]
     times = [[] for _ in ways]
     for _ in range(1 + ROUNDS):  # The first warms up.

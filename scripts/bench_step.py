@@ -12,21 +12,22 @@ import functools
 import gc
 import statistics
 
-import numpy as np
 import torch
 from benchmarks import baseline, peers, workload
 from benchmarks.report import geometric_mean, machine, print_table
 
-from trainer import simulate
-
 OURS, BASELINE = "placed-trainer", "Baseline"
-TRITON = f"{OURS}, Triton"
+TRITON, GRAPH = f"{OURS}, Triton", f"{OURS}, CUDA graph"
+OWN_LOOP = "Our parts in a hand loop"
+# Each is one of ours, and the peers of which the quickest in a cell counts.
 TARGETS = {
-    "Best hand-written loop in each cell": ["EmbeddingBag loop", "Dense-optimizer loop"],
-    "FBGEMM fused embedding": ["FBGEMM"],
-    "Hand-written sparse EmbeddingBag loop": ["EmbeddingBag loop"],
-    "Lightning with our loader, layer and optimizer": ["Lightning"],
-    "The other checkout": [BASELINE],
+    "Best hand-written loop in each cell": (OURS, ["EmbeddingBag loop", "Dense-optimizer loop"]),
+    "FBGEMM fused embedding": (OURS, ["FBGEMM"]),
+    "Hand-written sparse EmbeddingBag loop": (OURS, ["EmbeddingBag loop"]),
+    "The same, for our parts in a hand loop": (OWN_LOOP, ["EmbeddingBag loop"]),
+    "Lightning with our loader, layer and optimizer": (OURS, ["Lightning"]),
+    "FBGEMM, for our CUDA graph": (GRAPH, ["FBGEMM"]),
+    "The other checkout": (OURS, [BASELINE]),
 }
 
 
@@ -54,28 +55,6 @@ def measure(cell, contenders, rounds, seconds):
             gc.collect()
             times[name].append(runner.run(steps[name])[0] * 1e3)
     return {name: statistics.median(values) for name, values in times.items()}
-
-
-def count_launches(make, hidden):
-    """The launches and waits in a step on a simulated GPU. The batch size has no part in them."""
-    totals = []
-    for steps in (1, 1, 3):  # The first run checks the kernels.
-        with simulate(1) as simulation:
-            make(workload.Cell(hidden, 47_236, 2, torch.device("cuda:0"))).run(steps)
-        totals.append(np.array([simulation.launches, simulation.synchronizations]))
-    return (totals[2] - totals[1]) // 2
-
-
-def print_launches():
-    contenders = {TRITON: peers.OursWithTriton, f"{OURS}, torch": peers.Ours}
-    contenders |= {name: make for name, make in peers.PEERS.items() if name.endswith("loop")}
-    rows = [
-        [name, *count_launches(make, 0), *count_launches(make, 64)]
-        for name, make in contenders.items()
-    ]
-    print_table(
-        ["On a simulated GPU", "Logistic: launches", "waits", "MLP: launches", "waits"], rows
-    )
 
 
 def plot(results, path):
@@ -109,13 +88,11 @@ def main():
     torch.set_num_threads(options.threads)
 
     contenders = {OURS: peers.Ours}
-    if options.device.type == "cpu":
-        contenders[f"{OURS}, twice the threads"] = peers.OursTwiceTheThreads
-    else:
-        contenders[TRITON] = peers.OursWithTriton
+    if options.device.type == "cuda":
+        contenders |= {TRITON: peers.OursWithTriton, GRAPH: peers.OursWithGraph}
+    contenders[OWN_LOOP] = peers.OwnLoop
     for name, make in peers.PEERS.items():
-        runs_here = options.device.type == "cpu" or name != "FBGEMM"
-        if runs_here and (options.only is None or name in options.only):
+        if options.only is None or name in options.only:
             contenders[name] = make
     if options.baseline:
         package = baseline.import_trainer(options.baseline)
@@ -132,13 +109,12 @@ def main():
     ]
     print_table(["Model, features, batch", *contenders], rows)
     summary = []
-    for title, names in TARGETS.items():
-        if all(name in contenders for name in names):
-            ratios = [min(row[name] for name in names) / row[OURS] for row in results.values()]
+    for title, (ours, names) in TARGETS.items():
+        if all(name in contenders for name in [ours, *names]):
+            ratios = [min(row[name] for name in names) / row[ours] for row in results.values()]
             spread = f"{min(ratios):.2f}x to {max(ratios):.2f}x"
             summary.append([title, f"{geometric_mean(ratios):.2f}x", spread])
     print_table(["Speed-up over", "Geometric mean", "Range"], summary)
-    print_launches()
     if options.plot:
         plot(results, options.plot)
 

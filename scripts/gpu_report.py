@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from bench_step import OURS, TRITON, check_same_update, measure
+from bench_step import GRAPH, OURS, TRITON, check_same_update, measure
 from benchmarks import peers, workload
 from benchmarks.report import geometric_mean, print_table
 
@@ -60,6 +60,8 @@ def run_jobs(count, backend, extra):
         "device_ids=[0] place={first:cpu}",
         "device_ids=[0] trainer.micro_batch=100",
     ]
+    if backend == "triton":
+        placements.append("device_ids=[0] trainer.cuda_graph=true")
     if count > 1:
         placements += ["device_ids=[1]", "device_ids=[1,0]", "device_ids=[1,0] place={rest:0}"]
         on_ranks = "", "shard=tables", "shard=all", "place={first:cpu}", "trainer.micro_batch=100"
@@ -112,25 +114,28 @@ def share_the_machine(launcher):
 
 
 def time_backends():
-    """Triton's speed-up over torch's kernels on the first GPU."""
-    contenders = {OURS: peers.Ours, TRITON: peers.OursWithTriton, "loop": peers.EmbeddingBagLoop}
+    """Triton's speed-up over torch's kernels on the first GPU, and a CUDA graph's over that."""
+    contenders = {OURS: peers.Ours, TRITON: peers.OursWithTriton, GRAPH: peers.OursWithGraph}
+    contenders["loop"] = peers.EmbeddingBagLoop
     rows, speed_ups = [], []
     for cell in workload.cells(torch.device("cuda:0")):
         check_same_update(cell, contenders)
         times = measure(cell, contenders, rounds=3, seconds=0.3)
         rows.append([cell, *(f"{ms:.3g}" for ms in times.values())])
-        speed_ups.append(times[OURS] / times[TRITON])
-    print_table(["Milliseconds for a step", "torch", "triton", "EmbeddingBag loop"], rows)
-    return geometric_mean(speed_ups)
+        speed_ups.append((times[OURS] / times[TRITON], times[TRITON] / times[GRAPH]))
+    print_table(["Milliseconds for a step", "torch", "triton", "graph", "EmbeddingBag loop"], rows)
+    return map(geometric_mean, zip(*speed_ups, strict=True))
 
 
 def advise(triton_passed):
     if not triton_passed:
         print("Set trainer.backend=torch: the checks of Triton's kernels did not all pass here.")
         return
-    speed_up = time_backends()
+    speed_up, of_graph = time_backends()
     choice = "triton" if speed_up >= WORTHWHILE else "torch"
     print(f"Set trainer.backend={choice}: Triton's steps run at {speed_up:.2f}x the speed here.")
+    is_wanted = str(min(of_graph, speed_up * of_graph) >= WORTHWHILE).lower()
+    print(f"Set trainer.cuda_graph={is_wanted}: replayed, they run at {of_graph:.2f}x that speed.")
 
 
 def main():
@@ -140,7 +145,7 @@ def main():
     if parser.parse_args().simulate:
         print("SIMULATED: this says nothing about real GPUs.")
         # Triton's interpreter is slow, and no simulated timing is worth having.
-        brief = ["simulate=true", "trainer.max_steps=2", *TINY]
+        brief = ["simulate=true", "trainer.max_steps=4", *TINY]
         jobs = [run_jobs(2, "torch", ["simulate=true"]), run_jobs(2, "triton", brief)]
         return all([*jobs, share_the_machine(["-m", "trainer.rehearse", "--memory", "40GiB"])])
     if not (count := torch.cuda.device_count()):
@@ -148,9 +153,13 @@ def main():
         return False
     print(f"CUDA {torch.version.cuda}: {', '.join(map(torch.cuda.get_device_name, range(count)))}")
     torch_passed = all(
-        [run_tests("not triton"), run_jobs(count, "torch", []), share_the_machine([])]
+        [
+            run_tests("not triton and not cuda_graph"),
+            run_jobs(count, "torch", []),
+            share_the_machine([]),
+        ]
     )
-    triton_passed = all([run_tests("triton"), run_jobs(count, "triton", [])])
+    triton_passed = all([run_tests("triton or cuda_graph"), run_jobs(count, "triton", [])])
     advise(triton_passed)
     return torch_passed and triton_passed
 

@@ -80,14 +80,29 @@ class OursWithTriton(Ours):
     settings = MappingProxyType({"backend": "triton"})
 
 
-class OursTwiceTheThreads(Ours):
+class OursWithGraph(Ours):
+    settings = MappingProxyType({"backend": "triton", "cuda_graph": True})
+
+    def run(self, steps, warm_up=5):  # The capture is over by then.
+        return super().run(steps, warm_up)
+
+
+class OwnLoop(Ours):
+    """Our loader, layer and optimizer in a user's own loop, which has the gradient written out."""
+
     def run(self, steps, warm_up=2):
-        threads = torch.get_num_threads()
-        torch.set_num_threads(2 * threads)
-        try:
-            return super().run(steps, warm_up)
-        finally:
-            torch.set_num_threads(threads)
+        cell, model = self.cell, self.model.to(self.cell.device)
+        optimizer = trainer.optim.Adagrad(model.parameters(), LEARNING_RATE)
+        loader = trainer.SparseLoader(self.dataset, cell.batch_size, cell.device, shuffle=True)
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        clock = Clock(cell.device, steps, warm_up)
+        for step, (x, y) in enumerate(itertools.islice(batches, clock.total), 1):
+            loss = F.binary_cross_entropy_with_logits(model(x)[:, 0], y.float())
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            clock.after(step)
+        return clock.result(self.layer.weight)
 
 
 @functools.lru_cache(maxsize=2)
@@ -158,16 +173,20 @@ class Fbgemm(HandLoop):
         from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
 
         outputs = self.cell.outputs
-        layout = self.cell.width, max(outputs, 4), ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
+        is_gpu = self.device.type == "cuda"  # That needs FBGEMM's CUDA build.
+        location = ops.EmbeddingLocation.DEVICE if is_gpu else ops.EmbeddingLocation.HOST
+        compute = ops.ComputeDevice.CUDA if is_gpu else ops.ComputeDevice.CPU
+        layout = self.cell.width, max(outputs, 4), location, compute
         self.bags = ops.SplitTableBatchedEmbeddingBagsCodegen(
             [layout],
             optimizer=ops.OptimType.EXACT_ADAGRAD,
             learning_rate=LEARNING_RATE,
             eps=1e-10,
             stochastic_rounding=False,
+            device=self.device,
         )
         self.table = self.bags.split_embedding_weights()[0][:, :outputs].copy_(self.table.data)
-        return torch.optim.Adagrad(self.dense, LEARNING_RATE, fused=True)
+        return torch.optim.Adagrad(self.dense, LEARNING_RATE, fused=not is_gpu)
 
     def first(self, offsets, columns, values):
         return self.bags(columns.long(), offsets.long(), values)[:, : self.cell.outputs]

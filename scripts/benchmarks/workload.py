@@ -13,11 +13,14 @@ ROWS, LEARNING_RATE = 200_000, 0.02
 
 
 @functools.lru_cache(maxsize=1)
-def make_data(width, rows=ROWS):
-    """A CSR matrix with unit-length rows, and 0/1 labels from a noisy linear rule."""
+def make_data(width, rows=ROWS, length=1.0):
+    """A CSR matrix with unit-length rows, and 0/1 labels from a noisy linear rule.
+
+    `length` multiplies the ids that are drawn for each row.
+    """
     random = np.random.default_rng(0)
     # Common ids repeat within a row and merge, so more are drawn than remain.
-    lengths = np.clip(random.lognormal(4.3, 0.7, rows), 1, 1500).astype(np.int64)
+    lengths = np.clip(length * random.lognormal(4.3, 0.7, rows), 1, length * 1500).astype(np.int64)
     weights = np.cumsum(1 / np.arange(1, width + 1))
     ranks = np.searchsorted(weights, random.random(lengths.sum()) * weights[-1])
     columns = random.permutation(width).astype(np.int32)[ranks]

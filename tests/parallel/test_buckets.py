@@ -225,3 +225,30 @@ def test_the_ranks_get_only_the_time_allowed_for_a_last_save(tmp_path):
         assert done.returncode == 143 and "seconds 1\n" in done.stdout
     else:
         assert "always allows 30 seconds" in done.stderr
+
+
+def maps_of_used_parameters():
+    """What DDP has seen used on this rank, at the end of each backward pass."""
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 3), nn.ReLU(), nn.Linear(3, 1))
+    batches = [(torch.randn(6, 4), torch.arange(6) % 2)] * 4
+    used = []
+
+    def note_map(ddp, inputs, output):
+        def look():
+            used.append(ddp.reducer._get_local_used_map().tolist())
+
+        if isinstance(ddp, nn.parallel.DistributedDataParallel):
+            output.register_hook(lambda _: engine.queue_callback(look))
+
+    engine = torch.autograd.Variable._execution_engine
+    with nn.modules.module.register_module_forward_hook(note_map):
+        Trainer(model, Classification(), sgd(), [], strategy="ddp", max_epochs=1).fit(batches)
+    return used
+
+
+def test_ddp_finds_no_parameter_unused_and_gives_no_advice(capfd):
+    # For one that is, DDP makes the host wait for the other ranks' GPUs.
+    for used in on_ranks(maps_of_used_parameters):
+        assert len(used) >= 3 and all(map(all, used))
+    assert "find_unused_parameters" not in capfd.readouterr().err

@@ -291,7 +291,7 @@ def _tile(width: int) -> tuple[int, int]:
     """Return how many entries and how many columns one Triton program handles."""
     if width == 1:
         return 256, 1
-    return (64, 8) if width <= 16 else (32, 32)
+    return (64, 8) if width <= 16 else (16, 32)  # A larger tile spills registers.
 
 
 def _launch(kernel: Any, entries: int, width: int, *arguments: Any) -> None:
