@@ -127,7 +127,7 @@ def test_ranks_equal_one_process_and_count_each_row_once(ranks):
     }
     for _, results, sent, is_sparse in by_rank:
         assert_close(results, expected, atol=1e-5, rtol=1e-4)
-        assert is_sparse and 0 < sent < 1000  # 20 rows of a 3.2 MB table.
+        assert is_sparse and 0 < sent < 1500  # 20 rows of a 3.2 MB table, and some counts.
 
 
 @pytest.mark.parametrize(
