@@ -2,7 +2,7 @@
 
     scripts/python scripts/bench_ranks.py [tables] [dense] [memory]
 
-Bytes are read from the loopback interface's counter, so nothing else should be using it.
+gloo's bytes are read from the loopback interface's counter, so nothing else should be using it.
 """
 
 import itertools
@@ -23,6 +23,7 @@ from benchmarks.workload import make_data
 from torch import nn
 
 import trainer
+from trainer.placement.links import Links
 
 WIDTH, ROWS, STEPS, ROUNDS = 1_000_000, 100_000, 20, 5
 WARM_UP = 3
@@ -35,13 +36,22 @@ def loopback_bytes():
     return next(each.bytes_sent for name, each in counters.items() if name.startswith("lo"))
 
 
+linked_bytes = []  # What two ranks have sent each other over the trainer's own sockets.
+
+
+def counting_exchange(links, outgoing, incoming, exchange=Links.exchange):
+    other = 1 - dist.get_rank()
+    linked_bytes.append(len(outgoing[other]) + len(incoming[other]))
+    exchange(links, outgoing, incoming)
+
+
 class Meter(trainer.Callback):
     def __init__(self):
         self.marks = []
 
     def mark(self, step):
         if step in (WARM_UP, WARM_UP + STEPS):
-            self.marks.append(np.array([time.perf_counter(), loopback_bytes()]))
+            self.marks.append(np.array([time.perf_counter(), loopback_bytes() + sum(linked_bytes)]))
 
     def on_step(self, event):
         self.mark(event.step)
@@ -59,6 +69,7 @@ def ours(model, loader, **options):
 
 
 def tables(rank):
+    Links.exchange = counting_exchange
     data, rows = trainer.SparseDataset(*make_data(WIDTH, ROWS)), []
     ways = {"dp": {}, "ddp": {"strategy": "ddp"}, "tables": {"strategy": "ddp", "shard": "tables"}}
     for hidden, batch_size in CELLS:
