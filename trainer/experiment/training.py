@@ -29,10 +29,11 @@ _FEW_STEPS = 50
 _PART_NAMES = {"val": "validation", "test": "test", "train": "training"}
 
 
-def train(job: Job) -> Outcome:
+def train(job: Job, shows_progress: bool = True) -> Outcome:
     config, console = job.config, reporting.Console()
     own = _own_callbacks(job)
-    callbacks = [console, *_with_bundled(job, own)] if job.writes else own
+    shown = [console] if shows_progress else []
+    callbacks = [*shown, *_with_bundled(job, own)] if job.writes else own
     resumed = job.origin.summary if job.origin and job.origin.is_resumed else {}
     start = prepare(job)
     data, datasets = start.data, start.datasets
@@ -126,7 +127,7 @@ def _own_callbacks(job: Job) -> list[Callback]:
 
 def _with_bundled(job: Job, own: list[Callback]) -> list[Callback]:
     callbacks = [reporting.History(), *own]
-    if RequirementCache("matplotlib"):
+    if not job.is_quiet and RequirementCache("matplotlib"):
         callbacks.append(reporting.LearningCurves())
     if job.traffic:
         callbacks.append(job.traffic)

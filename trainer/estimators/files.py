@@ -1,0 +1,65 @@
+"""Writes rows from memory as the files that the command reads, so both train through one reader."""
+
+import itertools
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet
+import scipy.sparse
+
+from trainer.errors import DataError
+from trainer.readers.tabular.cells import loose
+from trainer.readers.tabular.sources import read_rows
+from trainer.readers.tabular.texts import Spelling
+from trainer.utils.output import writing
+
+
+class Examples(NamedTuple):
+    features: Any  # An Arrow table, a SciPy matrix or an array.
+    labels: np.ndarray
+    weights: np.ndarray | None
+
+
+def column_names(rows: Any) -> list[str] | None:
+    """Return a frame's column names, or None for a matrix or a frame that only numbers them."""
+    is_arrow = isinstance(rows, pa.Table | pa.RecordBatch)
+    names = list(rows.column_names if is_arrow else getattr(rows, "columns", ()))
+    return list(map(str, names)) if any(isinstance(name, str) for name in names) else None
+
+
+def as_table(frame: Any, names: list[str], decimal: str) -> pa.Table:
+    """Convert the named columns just as served rows are. A pandas index comes after those."""
+    blocks = read_rows(frame, Spelling(decimal)).blocks
+    if not blocks:
+        raise DataError("X has no rows; give some to train on")
+    columns = map(blocks[0].column, range(len(names)))
+    return pa.table([values.take(codes) for values, codes in columns], names)
+
+
+def unused_name(name: str, taken: Iterable[str]) -> str:
+    """Return the name, with a number after it if a reader would confuse it with another."""
+    known = set(map(loose, taken))
+    numbered = (f"{name}_{number}" for number in itertools.count(2))
+    return next(each for each in itertools.chain([name], numbered) if loose(each) not in known)
+
+
+def write(examples: Examples, folder: Path, label: str | None, weight: str | None) -> Path:
+    """Write the examples, and return the path for `data.train`. A table takes the two names."""
+    features, labels, weights = examples
+    with writing(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        if isinstance(features, pa.Table):
+            table = features.append_column(label, pa.array(labels))
+            if weights is not None:
+                table = table.append_column(weight, pa.array(weights))
+            pyarrow.parquet.write_table(table, folder / "train.parquet")
+            return folder / "train.parquet"
+        matrix = scipy.sparse.csr_array(features)
+        scipy.sparse.save_npz(folder / "train.npz", matrix, compressed=False)
+        np.save(folder / "train.labels.npy", labels)
+        if weights is not None:
+            np.savetxt(folder / "train.npz.weight", weights)
+        return folder / "train.npz"
