@@ -9,7 +9,7 @@ def test_the_default_run_learns_and_writes_its_files(cli):
     cli.has_plots = True
     run = cli()
     assert "synthetic" in run.out and run.out.index("role") < run.out.index("step")
-    assert run.metrics["test"].keys() == {"loss", "rows", "accuracy", "auroc"}
+    assert run.metrics["test"].keys() == {"loss", "rows", "accuracy", "auroc", "calibration"}
     assert run.metrics["test"]["accuracy"] > 0.9 and str(run.folder) in run.out
     files = {path.relative_to(run.folder).as_posix() for path in run.folder.rglob("*.*")}
     assert files >= {"history.csv", "placement.json", "config.yaml", "run.json", "curves.png"}

@@ -1,6 +1,7 @@
 """The base class of readers, which handles labels, weighting, splitting and the saved state."""
 
 import abc
+import copy
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ import numpy as np
 import torch
 
 from trainer import migrate
-from trainer.batches import GROUP, WEIGHT
+from trainer.batches import GROUP, METRIC_GROUP, WEIGHT
 from trainer.errors import CheckpointError, ConfigError, DataError, suggest
 from trainer.readers import options
 from trainer.readers.classes import fit_classes, stated_classes
@@ -78,6 +79,10 @@ class Reader(abc.ABC):
         self.moved: np.ndarray | None = None  # After growing: where each earlier feature now is.
         self.has_new_labels = False  # After `fit_like`: whether the outputs get a new meaning.
         self._stated_classes = stated_classes(classes, labels)
+
+    @property
+    def has_two_classes(self) -> bool:
+        return self.labels == "classes" and len(self.classes or ()) == 2
 
     def fit(self, source: Source, split: Split) -> Parts:
         """Read the training source. `split(n_rows)` gives its training and validation rows."""
@@ -264,8 +269,12 @@ class Reader(abc.ABC):
         if labels is None:
             return SparseDataset(self.weighting.apply(rows), None, self.classes)
         targets, unseen = encode_labels(labels, self.labels, self.classes)
-        groups = labels.groups if self.labels == "grades" else None
-        named = {"unseen_labels": unseen, WEIGHT: labels.weights, GROUP: groups}
+        named = {
+            "unseen_labels": unseen,
+            WEIGHT: labels.weights,
+            GROUP: labels.groups if self.labels == "grades" else None,
+            METRIC_GROUP: labels.groups if self.has_two_classes else None,
+        }
         extras = {name: column for name, column in named.items() if column is not None}
         return SparseDataset(self.weighting.apply(rows), targets, self.classes, extras)
 
@@ -283,10 +292,10 @@ class Reader(abc.ABC):
                 f"{labels.name}: every query has one row, so there is nothing to rank; check "
                 "data.group or qid"
             )
-        return (
-            whole if len(training) == len(whole) else whole.subset(training),
-            whole.subset(validation) if len(validation) else None,
-        )
+        train = copy.copy(whole) if len(training) == len(whole) else whole.subset(training)
+        # Training computes no metrics, so its batches need not carry the groups.
+        train.stored_extras = {k: v for k, v in whole.stored_extras.items() if k != METRIC_GROUP}
+        return train, whole.subset(validation) if len(validation) else None
 
     def _require_fitted(self) -> None:
         if not self.width:

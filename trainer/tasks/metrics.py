@@ -13,7 +13,7 @@ from trainer.errors import DataError
 class Ratio(nn.Module):
     """A metric that divides one sum by another, with as much of torchmetrics' API as we use."""
 
-    higher_is_better = True
+    higher_is_better: bool | None = True
 
     def __init__(self) -> None:
         super().__init__()
@@ -39,6 +39,20 @@ class BinaryAccuracy(Ratio):
         guesses, targets = _paired(_probabilities(scores) > 0.5, targets)
         yes, no = _class_shares(targets)
         self.add(torch.where(guesses, yes, no), yes + no, weight)
+
+
+class Calibration(Ratio):
+    """The predicted number of rows of class 1 over the observed one. It is NaN if there is none."""
+
+    higher_is_better = None  # It is best at 1.
+
+    def update(self, scores: Tensor, targets: Tensor, weight: Tensor | None = None) -> None:
+        scores, targets = _paired(_probabilities(scores), targets)
+        yes, no = _class_shares(targets)
+        self.add(scores * (yes + no), yes, weight)
+
+    def compute(self) -> Tensor:
+        return torch.where(self.denominator > 0, self.numerator / self.denominator, torch.nan)
 
 
 class MulticlassAccuracy(Ratio):
@@ -116,6 +130,56 @@ class AUROC(nn.Module):
         # Rows with one score make one point of the curve.
         ends = scores.unique_consecutive(return_counts=True)[1].cumsum(0) - 1
         return torch.trapezoid(_share_up_to(ends, yes), _share_up_to(ends, no))
+
+
+class GroupAUROC(nn.Module):
+    """The mean of each group's own AUROC, in which a group counts as much as its rows weigh.
+
+    A group with only one class is left out, and if all are, it is NaN. Where rows have no groups,
+    it reports nothing.
+    """
+
+    higher_is_better = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reset()
+
+    def reset(self) -> None:
+        self.batches: list[tuple[Tensor, Tensor, Tensor, Tensor]] = []
+
+    def update(
+        self,
+        scores: Tensor,
+        targets: Tensor,
+        group: Tensor | None = None,
+        weight: Tensor | None = None,
+    ) -> None:
+        if group is None:
+            return
+        scores, targets = _paired(scores, targets)
+        yes, no = (_weighted(shares.double(), weight) for shares in _class_shares(targets))
+        groups = group.flatten().repeat_interleave(len(scores) // max(group.numel(), 1))
+        self.batches.append((groups, scores, yes, no))
+
+    def compute(self) -> Tensor | dict[str, float]:
+        if not self.batches:
+            return {}
+        # A GPU has no repeatable sums of real numbers by index.
+        groups, scores, yes, no = (
+            torch.cat(each).cpu() for each in zip(*self.batches, strict=True)
+        )
+        numbers = groups.unique(return_inverse=True)[1]
+        distinct, places = scores.unique(return_inverse=True)
+        # A tie is the rows of one group with one score. They are sorted by group, then by score.
+        keys, ties = (numbers * len(distinct) + places).unique(return_inverse=True)
+        owners, tied_yes, tied_no = keys // len(distinct), ties.bincount(yes), ties.bincount(no)
+        all_yes, all_no = owners.bincount(tied_yes), owners.bincount(tied_no)
+        in_earlier_groups = (all_no.cumsum(0) - all_no)[owners]
+        beaten = tied_no.cumsum(0) - in_earlier_groups - tied_no / 2
+        areas = owners.bincount(tied_yes * beaten) / (all_yes * all_no)
+        has_both, sizes = (all_yes > 0) & (all_no > 0), all_yes + all_no
+        return (areas * sizes)[has_both].sum() / sizes[has_both].sum()
 
 
 def _share_up_to(ends: Tensor, amounts: Tensor) -> Tensor:

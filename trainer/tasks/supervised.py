@@ -9,12 +9,14 @@ from torch import Tensor, nn
 
 from trainer.backends import Loss
 from trainer.backends.functions import fuses_logistic_loss, logistic_loss
-from trainer.batches import WEIGHT, Batch
+from trainer.batches import GROUP, METRIC_GROUP, WEIGHT, Batch
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
 from trainer.tasks.metrics import (
     AUROC,
     BinaryAccuracy,
+    Calibration,
+    GroupAUROC,
     MicroF1,
     MulticlassAccuracy,
     PrecisionAt,
@@ -147,10 +149,19 @@ class _Classifier(Supervised):
 class Classification(_Classifier):
     """Cross-entropy on logits, for class numbers from 0. Two classes take one logit or two.
 
-    It reports `accuracy`, and `auroc` for two classes, beside your `metrics`. With one logit, a
-    target may also be the probability of class 1. `class_weights` is a list in the classes' order,
-    or in a config `balanced`. They multiply each row's loss, and the mean is still over rows.
+    It reports `accuracy`, beside your `metrics`. Two classes also get `auroc`, `calibration` and,
+    if the rows have groups, `group_auroc`. With one logit, a target may also be the probability of
+    class 1. `class_weights` is a list in the classes' order, or in a config `balanced`. They
+    multiply each row's loss, and the mean is still over rows.
     """
+
+    def _step_output(
+        self, outputs: Tensor, targets: Tensor, extras: Mapping[str, Any]
+    ) -> StepOutput:
+        output = super()._step_output(outputs, targets, extras)
+        if not isinstance(groups := extras.get(METRIC_GROUP, extras.get(GROUP)), Tensor):
+            return output
+        return output._replace(extras={**(output.extras or {}), GROUP: groups})
 
     def loss_terms(self, outputs: Tensor, targets: Tensor, reduction: str) -> Tensor:
         self._require_logits(outputs)
@@ -214,7 +225,12 @@ def class_probabilities(logits: Tensor) -> Tensor:
 
 def class_metrics(scores: Tensor) -> dict[str, Any]:
     if scores.dim() == 1:
-        return {"accuracy": BinaryAccuracy(), "auroc": AUROC()}
+        return {
+            "accuracy": BinaryAccuracy(),
+            "auroc": AUROC(),
+            "calibration": Calibration(),
+            "group_auroc": GroupAUROC(),
+        }
     return {"accuracy": MulticlassAccuracy()}
 
 
