@@ -41,15 +41,20 @@ def assert_same_table(actual, expected):
             assert value == (row[column] if isinstance(value, str) else float(row[column]))
 
 
+def assert_has_metrics(actual, expected, tolerance=1e-5):
+    """A later release may report more."""
+    assert {key: actual[key] for key in expected} == pytest.approx(expected, abs=tolerance)
+
+
 def assert_ends_as_released(run, name):
     expected = recorded(name, "resumed")
     if not CASES[name].resumes_alike:
-        assert run.metrics["test"] == pytest.approx(expected.metrics["test"], abs=0.05)
+        assert_has_metrics(run.metrics["test"], expected.metrics["test"], tolerance=0.05)
         return
     assert_close(run.joined_weights(), expected.joined_weights(), atol=1e-5, rtol=1e-5)
     assert_same_table(run.table("history.csv"), expected.table("history.csv"))
     for part, metrics in expected.metrics.items():
-        assert {key: run.metrics[part][key] for key in metrics} == pytest.approx(metrics, abs=1e-5)
+        assert_has_metrics(run.metrics[part], metrics)
 
 
 @pytest.mark.wide
@@ -90,7 +95,7 @@ def test_it_trains_further_from_its_optimizers_state(cli, name):
     case = lay_out(cli, name)
     run = cli("checkpoint=run", *case.data, "optimizer.lr=1e-9", "trainer.max_epochs=1")
     assert "Adagrad goes on from the state" in run.out
-    assert run.metrics["test"] == pytest.approx(recorded(name, "run").metrics["test"], abs=1e-5)
+    assert_has_metrics(run.metrics["test"], recorded(name, "run").metrics["test"])
 
 
 @pytest.mark.parametrize("name", ["multilabel-fm", "text"])
@@ -107,4 +112,4 @@ def test_training_further_keeps_a_split_that_divided_queries(cli):
     case = lay_out(cli, "queries")
     Path("queries.txt.weight").unlink()
     run = cli("checkpoint=run", *case.data, "optimizer.lr=1e-9", "trainer.max_epochs=1")
-    assert run.metrics["val"] == pytest.approx(recorded("queries", "run").metrics["val"], abs=1e-5)
+    assert_has_metrics(run.metrics["val"], recorded("queries", "run").metrics["val"])

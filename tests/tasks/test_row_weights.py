@@ -66,6 +66,7 @@ def test_weighted_metrics_are_scikit_learns():
         "loss": metrics.log_loss(y, scores, sample_weight=weight),
         "accuracy": metrics.accuracy_score(y, scores > 0.5, sample_weight=weight),
         "auroc": metrics.roc_auc_score(y, scores, sample_weight=weight),
+        "calibration": (weight @ scores.numpy()) / (weight @ y),
         "rows": 40,
     }
     assert found == pytest.approx(expected, abs=1e-5)

@@ -37,6 +37,7 @@ def test_two_classes(device, logits):
             "rows": 40,
             "accuracy": reference.accuracy_score(y, z > 0),
             "auroc": reference.roc_auc_score(y, z),
+            "calibration": sigmoid(z).sum() / y.sum(),
         },
         abs=1e-6,
     )
