@@ -101,9 +101,10 @@ def test_every_kind_of_frame_gives_one_model(convert):
         assert_array_equal(second.predict_proba(rows), first.predict_proba(frame))
 
 
-def test_a_column_of_objects_means_the_same_in_fit_and_predict():
+def test_a_column_of_any_type_means_the_same_in_fit_and_predict():
     y = np.arange(200) % 2
-    for column in (pd.cut(y, 2), pd.Series([7, "x"] * 100), pd.Series([["a"], ["b", "c"]] * 100)):
+    objects = pd.Series([7, "x"] * 100), pd.Series([["a"], ["b", "c"]] * 100)
+    for column in (*objects, pd.cut(y, 2), pd.arrays.SparseArray(2 * y)):
         frame = pd.DataFrame({"label": column})  # The labels' own column needs another name.
         assert Classifier(options=SHORT).fit(frame, y).score(frame, y) == 1
 
