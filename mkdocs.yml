@@ -39,6 +39,7 @@ nav:
       - how-to/tasks.md
       - how-to/callbacks.md
       - how-to/python.md
+      - how-to/notebook.md
       - how-to/experiments.md
       - how-to/resume.md
       - how-to/use-a-model.md

@@ -56,6 +56,7 @@ _HOMES = {
     "batches": ["Batch"],
     "checkpoint": ["load_checkpoint", "save_checkpoint"],
     "errors": ["PlacementError"],
+    "estimators": [],
     "events": ["Callback"],
     "experiment": ["load_model"],
     "loop": ["Trainer"],

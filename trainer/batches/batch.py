@@ -12,6 +12,7 @@ from trainer.placement import map_tensors
 # The extras that the trainer itself reads.
 WEIGHT = "weight"  # How many rows each one counts as.
 GROUP = "group"  # A number that the rows of one query share. They are never parted.
+METRIC_GROUP = "metric_group"  # Likewise, but only metrics read it, so the rows may be parted.
 
 
 @dataclass(eq=False)

@@ -68,6 +68,7 @@ class Job:
     plan: list[dict[str, str]]
     traffic: Traffic | None
     locked: LockedFolder | None = None  # On rank 0.
+    is_quiet: bool = False  # Whether it prints no table and draws no curves.
 
     @property
     def writes(self) -> bool:
@@ -101,16 +102,20 @@ class Job:
         if not self.writes:
             return
         write_json(self.folder / "placement.json", placement)
-        show_placement(placement)
         if metrics:
             write_json(self.folder / "metrics.json", metrics)
+        if self.is_quiet:
+            return
+        show_placement(placement)
         if rows := _row_for_each_set(metrics):
             show_table(rows)
         print(f"Run folder: {self.folder}")
 
 
 @contextlib.contextmanager
-def start_job(config: Config, folder: Path, resolved: Callable[[], Resolved]) -> Iterator[Job]:
+def start_job(
+    config: Config, folder: Path, resolved: Callable[[], Resolved], is_quiet: bool = False
+) -> Iterator[Job]:
     """Take the devices of `config`, meet the other ranks, and lock the folder."""
     with contextlib.ExitStack() as stack:
         simulation = stack.enter_context(rehearsal(config))
@@ -126,7 +131,7 @@ def start_job(config: Config, folder: Path, resolved: Callable[[], Resolved]) ->
         # A checkpoint may have chosen these.
         plan = with_backends(with_parts(plan, config.place), config.trainer.gpu_backend)
         traffic = Traffic(simulation) if simulation else None
-        job = Job(config, origin, home, folder, devices, ids, plan, traffic)
+        job = Job(config, origin, home, folder, devices, ids, plan, traffic, is_quiet=is_quiet)
         if job.writes:
             job.locked = stack.enter_context(sole_writer(folder))
             if config.resume is None:
@@ -142,7 +147,9 @@ def start_job(config: Config, folder: Path, resolved: Callable[[], Resolved]) ->
                     "SIMULATED GPUs: placement is checked, but the CPU computes. "
                     "Timings mean nothing."
                 )
-            show_table(plan)
+            if not is_quiet:
+                show_table(plan)
+        stack.enter_context(randomness.preserved(devices))
         randomness.seed_all(config.seed, devices)
         yield job
 

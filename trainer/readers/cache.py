@@ -16,6 +16,7 @@ import tempfile
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -31,6 +32,7 @@ log = logging.getLogger("trainer")
 IN_MEMORY_BYTES = 16 << 20
 _MANIFEST = "manifest.json"
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000)  # Python names it from 3.13 on.
+_own_folder: ContextVar[Path | None] = ContextVar("cache_folder", default=None)
 
 
 class Entry(NamedTuple):
@@ -61,8 +63,18 @@ class Writer:
                     file.write(data)
 
 
+@contextlib.contextmanager
+def caching_in(folder: Path) -> Iterator[None]:
+    """Keep this thread's entries in `folder`, as for files that no later run will read."""
+    token = _own_folder.set(folder)
+    try:
+        yield
+    finally:
+        _own_folder.reset(token)
+
+
 def cache_folder() -> Path:
-    if chosen := os.environ.get("TRAINER_CACHE"):
+    if chosen := _own_folder.get() or os.environ.get("TRAINER_CACHE"):
         return Path(chosen).expanduser()
     caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(caches, "placed-trainer")

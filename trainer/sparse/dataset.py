@@ -11,7 +11,7 @@ import numpy as np
 import scipy.sparse
 import torch
 
-from trainer.batches import WEIGHT, Batch
+from trainer.batches import METRIC_GROUP, WEIGHT, Batch
 from trainer.errors import DataError
 
 FLOAT32_MAX = float(np.finfo(np.float32).max)
@@ -169,6 +169,8 @@ class SparseDataset:
             if part is not None:
                 digest.update(part.digest if isinstance(part, SparseRows) else _digest(part))
         for name, column in sorted(self.stored_extras.items()):
+            if name == METRIC_GROUP:  # No step and no loss depends on it.
+                continue
             digest.update(name.encode())
             is_text = column.dtype == object
             digest.update(json.dumps(column.tolist()).encode() if is_text else _digest(column))

@@ -309,10 +309,12 @@ class TableReader(Reader):
             labels.weights = targets.read_weights(frame, self.weight)
         elif self.weight:
             log.warning(f"{frame.name} has no column {self.weight!r}, so each row weighs 1")
-        if (group := self._group_in(frame)) and (is_training or self.labels == "grades"):
-            is_needed = bool(self.group) or self.labels == "grades"
+        group = self._group_in(frame)
+        is_for_metrics = self.has_two_classes and all(part.has(group) for part in frame.parts)
+        if group and (is_training or self.labels == "grades" or is_for_metrics):
+            is_needed = (is_training and bool(self.group)) or self.labels == "grades"
             groups = targets.read_groups(frame, group, is_needed, self.screens_rows)
-            labels.groups = groups if is_needed or groups.any() else None
+            labels.groups = groups if is_needed or self.group or groups.any() else None
             if is_training and not self.group and groups.any():
                 log.info(f"{frame.name}: {group!r} names queries, as with data.group={group}")
         files = [Path(part.path) for part in frame.parts]

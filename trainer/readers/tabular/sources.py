@@ -194,6 +194,8 @@ def _to_arrow(column: Any, spelling: Spelling) -> Any:
         return column
     if hasattr(column, "to_arrow"):  # polars.
         return column.to_arrow()
+    if type(getattr(column, "dtype", None)).__name__ == "SparseDtype":  # Arrow refuses pandas'.
+        return _to_arrow(column.sparse.to_dense(), spelling)
     # Intervals and periods are objects too, so that they keep the spelling of their CSV files.
     kind = getattr(getattr(column, "dtype", None), "kind", "O")
     is_pandas_text = str(getattr(column, "dtype", "")) in ("str", "string")
