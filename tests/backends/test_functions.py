@@ -5,9 +5,11 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from trainer import models
 from trainer.backends import functions
 from trainer.backends.cpu import dropout
 from trainer.backends.cpu.threads import TORCH_GRAIN
+from trainer.tables import tables_in
 
 
 def assert_like(ours, theirs, *inputs, tolerance=1e-5):
@@ -90,3 +92,18 @@ def test_transforms_get_torchs_own_operators():
     x, weight = torch.randn(400, 100), torch.randn(100, 100)
     gradient = torch.func.grad(lambda own: functions.linear(x, own, None).sum())(weight)
     assert_close(gradient, x.sum(0).expand(100, 100), atol=1e-4, rtol=0)
+
+
+def test_a_batch_of_gradients():
+    x, weight = torch.randn(400, 100, requires_grad=True), torch.randn(100, 100)
+    upstream = torch.randn(2, 400, 100)
+    out = functions.linear(x, weight, None)
+    (gradients,) = torch.autograd.grad(out, x, upstream, is_grads_batched=True)
+    assert_close(gradients, upstream @ weight, atol=1e-4, rtol=0)
+
+
+def test_dense_parameters_can_still_be_freed_as_fsdp_frees_them():
+    model = models.DeepFM([10, 20], 1, 8, [64])
+    model(torch.rand(3000, 30).to_sparse_csr()).sum().backward()
+    dense = set(model.parameters()) - set(tables_in(model))
+    assert len(dense) == 6 and all(each.untyped_storage().resizable() for each in dense)

@@ -3,6 +3,7 @@
 import functools
 import logging
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -38,6 +39,7 @@ class Twice(nn.Module):
         self.layer = SparseLinear(30, 1)
 
     def forward(self, x):
+        assert x.dim() == 2 and x.is_cuda
         return self.layer(x) * self.layer(x).tanh()
 
 
@@ -207,7 +209,50 @@ class Random(Own):
         return random.random()
 
 
-@pytest.mark.parametrize("task", [Annealed, Counted, Remembering, Random])
+class Switched(Own):
+    def factor(self, outputs):
+        return 3 if getattr(self, "trainer_step", 0) == 6 else 1
+
+
+class Mixing(Own):
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random.default_rng(0)
+
+    def factor(self, outputs):
+        return self.generator.random()
+
+
+class MixingByTorch(Own):
+    def __init__(self):
+        super().__init__()
+        self.generator = torch.Generator().manual_seed(0)
+
+    def factor(self, outputs):
+        return torch.rand((), generator=self.generator).item()
+
+
+@pytest.mark.parametrize("kind", [float, np.float32, np.array, torch.tensor])
+def test_a_setting_deep_in_the_model_is_followed(kind, replays):
+    class Configured(nn.Linear):
+        def __init__(self):
+            super().__init__(3, 1)
+            self.config = SimpleNamespace(output={"scales": [kind(1.0)]})
+
+        def forward(self, x):
+            return super().forward(x) * float(self.config.output["scales"][0])
+
+    class Annealing(Callback):
+        def on_step(self, event):
+            event.model.config.output["scales"][0] = kind(1 / (1 + event.step // 5))
+
+    assert_same_with_a_graph(Configured, pairs, callbacks=[Annealing])
+    assert replays
+
+
+@pytest.mark.parametrize(
+    "task", [Annealed, Switched, Counted, Remembering, Random, Mixing, MixingByTorch]
+)
 def test_a_step_that_python_varies_is_not_replayed(task, replays):
     assert_same_with_a_graph(dense, pairs, task=task)
     assert not replays

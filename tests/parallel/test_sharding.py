@@ -22,7 +22,7 @@ from trainer import (
     optim,
 )
 from trainer.errors import TrainerError
-from trainer.models import MLP, FactorizationMachine, Linear
+from trainer.models import MLP, DeepFM, FactorizationMachine, Linear
 from trainer.parallel.blocks import choose_blocks
 from trainer.readers import DatasetLoader
 from trainer.tables.sharded import installing, lookups
@@ -376,3 +376,17 @@ def test_blocks_by_default_by_class_and_by_path():
     assert choose_blocks(model, ["Linear", "Sequential"]) == [layers[1], inner[0], layers[0]]
     model._no_split_modules = ["Sequential"]
     assert choose_blocks(model, None) == [layers[0]]
+
+
+def scores_of_deepfm(**options):
+    torch.manual_seed(0)
+    model, loader = DeepFM([10, 20], 1, 4, [64], dropout=0), SparseLoader(dataset(1200), 1200)
+    trainer = Trainer(model, Classification(), sgd(), [], max_steps=2, **options)
+    trainer.fit(loader)
+    return trainer.predict(loader)
+
+
+@pytest.mark.slow
+def test_fsdp_takes_dense_layers_that_run_in_blocks():
+    run = functools.partial(scores_of_deepfm, strategy="ddp", shard="all")
+    assert_close(on_ranks(run), [scores_of_deepfm()] * 2, atol=1e-5, rtol=0)

@@ -173,3 +173,10 @@ def test_sparse_tensor_needs_one_device(two_gpus):
     assert tensors_in(sparse_tensor(indices, values, (2, 2), device=G0))[0].device == G0
     with pytest.raises(DataError, match="cannot build"):
         sparse_tensor([[0], [5]], [1.0], (2, 2))
+
+
+def test_resident_targets_are_aligned_wherever_their_batch_falls(one_gpu):
+    data = SparseDataset(np.eye(35, dtype=np.float32), np.arange(35.0))
+    targets = [y for _, y in SparseLoader(data, 5, "cuda:0", resident=True)]
+    assert torch.cat(targets).tolist() == list(range(35))
+    assert all(y.storage_offset() * y.element_size() % 256 == 0 for y in targets)

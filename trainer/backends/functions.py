@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.backends.choice import TORCH, backend_for
-from trainer.backends.cpu.backend import as_array, load
+from trainer.backends.cpu.backend import as_array, copied, load
 from trainer.backends.cpu.threads import TORCH_GRAIN, MklAlone
 
 Gradients = tuple[Tensor | None, ...]
@@ -36,11 +36,18 @@ def runs_in_blocks(x: Tensor, *parameters: Tensor | None) -> bool:
     return is_matrix and x.is_cpu and all(each is None or each.is_cpu for each in parameters)
 
 
+def _needs_torch(upstream: Tensor) -> bool:
+    """Return whether this backward pass keeps a graph of its own, or takes a batch of gradients."""
+    return torch.is_grad_enabled() or torch._C._functorch.is_legacy_batchedtensor(upstream)
+
+
 def _differentiable(ctx: Any, upstream: Tensor, plain: Callable[[], Tensor]) -> Gradients:
-    """Compute gradients through torch's operators, for a pass that keeps a graph of its own."""
+    """Compute the gradients through torch's operators."""
     given = list(zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False))
     wanted = [tensor for tensor, is_needed in given if is_needed]
-    found = iter(torch.autograd.grad(plain(), wanted, upstream, create_graph=True))
+    with torch.enable_grad():
+        out = plain()
+    found = iter(torch.autograd.grad(out, wanted, upstream, create_graph=torch.is_grad_enabled()))
     return tuple(next(found) if is_needed else None for is_needed in ctx.needs_input_grad)
 
 
@@ -52,15 +59,15 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x, weight, bias)
-        addend = None if bias is None else as_array(bias)
-        return torch.from_numpy(load("dense").linear(as_array(x), as_array(weight), addend))
+        addend = None if bias is None else copied(bias)
+        return torch.from_numpy(load("dense").linear(as_array(x), weight.detach(), addend))
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
         x, weight, bias = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if _needs_torch(upstream):
             return _differentiable(ctx, upstream, lambda: F.linear(x, weight, bias))
-        arrays = map(as_array, (upstream.contiguous(), x, weight))
+        arrays = as_array(upstream.contiguous()), as_array(x), weight.detach()
         return _tensors(load("dense").linear_gradients(*arrays, ctx.needs_input_grad))
 
 
@@ -89,11 +96,11 @@ class _LayerNorm(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> Gradients:
         x, weight, bias = ctx.saved_tensors
-        if torch.is_grad_enabled():
+        if _needs_torch(upstream):
             arguments = x, weight.shape, weight, bias, ctx.eps
             return _differentiable(ctx, upstream, lambda: F.layer_norm(*arguments))
-        arrays = (as_array(each.contiguous()) for each in (upstream, x, *ctx.statistics, weight))
-        return *_tensors(load("dense").norm_gradients(*arrays)), None
+        arrays = (as_array(each.contiguous()) for each in (upstream, x, *ctx.statistics))
+        return *_tensors(load("dense").norm_gradients(*arrays, copied(weight))), None
 
 
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
@@ -124,7 +131,7 @@ class _Pairs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor, other: Tensor) -> Gradients:
         (vectors,) = ctx.saved_tensors
-        backend = TORCH if torch.is_grad_enabled() else backend_for(vectors)
+        backend = TORCH if _needs_torch(upstream) else backend_for(vectors)
         other = other.reshape(vectors.shape)
         return backend.add_pair_gradient(vectors, ctx.scale, upstream, other), None, None
 

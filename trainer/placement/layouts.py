@@ -90,7 +90,8 @@ class PaddedCsr:
     would take the padding for data.
     """
 
-    layout = torch.sparse_csr
+    layout, ndim = torch.sparse_csr, 2
+    is_cuda, is_sparse_csr, is_sparse = True, True, False
 
     def __init__(self, parts: Csr) -> None:
         self.parts, self.device, self.dtype = parts, parts.values.device, parts.values.dtype
@@ -98,6 +99,9 @@ class PaddedCsr:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def dim(self) -> int:
+        return self.ndim
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]

@@ -14,9 +14,8 @@ from typing import Any, Self
 
 import torch.distributed as dist
 
-_SIZE_BYTES = (
-    8  # Each message begins with its size, so that ranks that are out of step are noticed.
-)
+_LONGEST_POLL = 2**31 - 1  # Milliseconds, or 24 days.
+_SIZE_BYTES = 8  # A message begins with its size, so that ranks out of step are noticed.
 
 
 class Links:
@@ -63,7 +62,7 @@ class Links:
             poll = select.poll()
             for key, each in transfers.items():
                 poll.register(key, each.awaited())
-            if not poll.poll(self.timeout * 1000):
+            if not poll.poll(min(self.timeout * 1000, _LONGEST_POLL)):
                 late = min(each.rank for each in transfers.values())
                 raise dist.DistError(f"Timed out waiting {self.timeout:g} s for rank {late}")
 

@@ -1,5 +1,6 @@
 """The ways in which rows of a dataset reach a device. All give identical batches."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ Gather = Callable[[np.ndarray], Any]  # From row numbers to a `Csr`, a tensor or
 Plan = Sequence[np.ndarray]  # The row numbers of each batch.
 Source = Callable[[Plan], Iterator[Any]]  # Yields those rows, as `Gather` returns them.
 
+_ALIGNMENT = 256  # Bytes.
 _MOST_BATCHES, _MOST_BYTES = 16, 16 << 20  # Gathered on a GPU at once, to spare launches.
 RESIDENT_SHARE = 0.25  # Of a GPU's free memory. The machine is shared, and the model needs room.
 
@@ -88,11 +90,11 @@ class _Resident:
             yield from self._gather_together(plan[first : first + count])
 
     def _gather_together(self, plan: Plan) -> Sequence[Any]:
-        whole = self.gather(np.concatenate(plan))
         if len(plan) == 1:
-            return [whole]
+            return [self.gather(plan[0])]
         if self.offsets is None:
-            return _split(whole, map(len, plan))
+            return self._gather_dense(plan)
+        whole = self.gather(np.concatenate(plan))
         lengths = [self.offsets[rows + 1] - self.offsets[rows] for rows in plan]
         offsets = [np.concatenate([[0], each.cumsum()], dtype=np.int32) for each in lengths]
         sent = upload(torch.from_numpy(np.concatenate(offsets)), self.device)
@@ -100,6 +102,13 @@ class _Resident:
         parts = _split(sent, map(len, offsets)), _split(whole.columns, counts)
         batches = zip(*parts, _split(whole.values, counts), strict=True)
         return [Csr(*batch, whole.width) for batch in batches]
+
+    def _gather_dense(self, plan: Plan) -> Sequence[Tensor]:
+        """Align each batch as a tensor of its own would be. CUDA's rounding may depend on that."""
+        step = _ALIGNMENT // math.gcd(_ALIGNMENT, int(self.row_bytes))
+        padded = [np.resize(rows, math.ceil(len(rows) / step) * step) for rows in plan]
+        parts = _split(self.gather(np.concatenate(padded)), map(len, padded))
+        return [part[: len(rows)] for part, rows in zip(parts, plan, strict=True)]
 
 
 def _split(tensor: Tensor, sizes: Iterable[int]) -> Sequence[Tensor]:

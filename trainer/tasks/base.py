@@ -50,15 +50,14 @@ class Task(nn.Module):
     splittable = True
     labels = "classes"
     takes_pairs = False
-    trainer_step: int
-    trainer_epoch: int
+    trainer_step = 0
+    trainer_epoch = 0
     has_gathered = False  # If it has, its batches cannot be cut into micro-batches.
 
     def __init__(self, metrics: Mapping[str, Any] | None = None) -> None:
         super().__init__()
         # Not submodules: a replica needs no copy, and a cast must not lower their precision.
         self.metrics = dict((metrics or {}).items())
-        self.set_progress(0, 0)
 
     def step(self, model: nn.Module, batch: Any) -> StepOutput:
         """Return a batch's summed loss. It runs in each replica or rank, on that one's shard."""

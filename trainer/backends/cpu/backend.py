@@ -70,7 +70,7 @@ class NumbaBackend(Backend):
             )
 
     def multiply(self, matrix: Csr, dense: Tensor, bias: Tensor | None = None) -> Tensor:
-        addend = None if bias is None else as_array(bias)
+        addend = None if bias is None else copied(bias)
         return torch.from_numpy(_multiply(_arrays(matrix), as_array(dense), addend))
 
     def sum_rows(self, matrix: Tensor) -> Tensor:
@@ -276,6 +276,11 @@ def _floats_or_ones(tensor: Tensor | None, count: int) -> np.ndarray:
 
 def as_array(tensor: Tensor) -> np.ndarray:
     return (tensor.detach() if tensor.requires_grad else tensor).numpy()
+
+
+def copied(parameter: Tensor) -> np.ndarray:
+    """Copy a small dense parameter. FSDP2 could not free memory that NumPy has shared."""
+    return parameter.detach().clone().numpy()
 
 
 def _matrix(tensor: Tensor) -> np.ndarray:

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable
 
 import numpy as np
+from torch import Tensor
 
 from trainer.backends.cpu import kernels, simd
 from trainer.backends.cpu.kernels import Array, Lanes
@@ -30,8 +31,8 @@ def _run(task: Callable[[int], None], count: int, work: int) -> None:
     run_tasks(task, count, threads_for(work // _SPEED_OF_BLAS))
 
 
-def _work_of(x: Array, weight: Array) -> int:
-    return len(x) * (weight.size + _PASS_COST * sum(weight.shape))
+def _work_of(x: Array, weight: Tensor) -> int:
+    return len(x) * (weight.numel() + _PASS_COST * sum(weight.shape))
 
 
 def sum_rows(matrix: Array) -> Array:
@@ -41,23 +42,23 @@ def sum_rows(matrix: Array) -> Array:
     return out
 
 
-def linear(x: Array, weight: Array, bias: Array | None) -> Array:
+def linear(x: Array, weight: Tensor, bias: Array | None) -> Array:
     """Compute `x @ weight.T + bias`."""
     out, work = np.empty((len(x), len(weight)), np.float32), _work_of(x, weight)
-    blocks = _blocks(len(x), work)
+    blocks, transposed = _blocks(len(x), work), weight.T
 
     def run(number: int) -> None:
         rows = blocks[number]
         if bias is not None:
             out[rows] = bias
-        multiply_alone(x[rows], weight.T, out[rows], adds=bias is not None)
+        multiply_alone(x[rows], transposed, out[rows], adds=bias is not None)
 
     _run(run, len(blocks), work)
     return out
 
 
 def linear_gradients(
-    upstream: Array, x: Array, weight: Array, wanted: tuple[bool, ...]
+    upstream: Array, x: Array, weight: Tensor, wanted: tuple[bool, ...]
 ) -> list[Array | None]:
     """Compute those gradients of `linear` that are `wanted`: for `x`, the weight and the bias."""
     work = _work_of(x, weight)

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from trainer.backends.cpu.cores import Work, cores, start_team, torch_library
 
@@ -98,8 +99,10 @@ def _limit_mkl() -> Callable[[int], int]:
     return getattr(torch_library(), "MKL_Set_Num_Threads_Local", lambda threads: 0)
 
 
-def multiply_alone(left: np.ndarray, right: np.ndarray, out: np.ndarray, adds: bool) -> None:
+def multiply_alone(
+    left: np.ndarray, right: np.ndarray | Tensor, out: np.ndarray, adds: bool
+) -> None:
     """Compute `out = left @ right`, or with `adds` add it, on this thread alone."""
     result = torch.from_numpy(out)
     with MklAlone():
-        result.addmm_(torch.from_numpy(left), torch.from_numpy(right), beta=int(adds))
+        result.addmm_(torch.from_numpy(left), torch.as_tensor(right, device="cpu"), beta=int(adds))

@@ -1,9 +1,14 @@
 """What a captured step depends on: its batch, and whatever Python read while it was captured."""
 
+import argparse
 import math
-from collections.abc import Sized
+import pickle
+import random
+import types
+from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -12,6 +17,9 @@ from trainer.utils import tree
 
 _PLAIN = bool, int, float, str, type(None)
 _TORCHS_OWN = vars(nn.Module()).keys() - {"training"}
+_SMALL_STATES = np.generic, np.random.Generator, np.random.RandomState, random.Random
+Namespace = argparse.Namespace | types.SimpleNamespace
+_MOST_ITEMS, _MOST_DEPTH = 64, 4  # Of a container whose items are watched.
 PROGRESS = "trainer_step", "trainer_epoch"
 _ROOM = 1.125  # The capacity for entries, over the most that a batch has had so far.
 
@@ -55,17 +63,34 @@ def describe_module(module: nn.Module) -> list[Any]:
     return described
 
 
-def _glance(value: Any) -> Any:
+def _glance(value: Any, depth: int = 0) -> Any:
+    """Return something that is equal later on only if the value has not been changed."""
     if isinstance(value, _PLAIN):
         return value
-    if isinstance(value, Tensor):
-        if value.is_cpu and value.numel() == 1:  # A kernel takes it as a number.
-            return value.item()
-        return id(value) if _is_sparse(value) else (value.data_ptr(), value.requires_grad)
-    if isinstance(value, dict | list | tuple) and len(value) <= 64:
-        items = value.values() if isinstance(value, dict) else value
-        return [each if isinstance(each, _PLAIN) else id(each) for each in items]
-    return id(value), len(value) if isinstance(value, Sized) else 0
+    if isinstance(value, Tensor) and not (_is_sparse(value) or value.is_cpu):
+        return value.data_ptr(), value.requires_grad
+    if isinstance(value, _SMALL_STATES):
+        return pickle.dumps(value)
+    if isinstance(value, torch.Generator):
+        return value.get_state().tolist()
+    if isinstance(value, Tensor | np.ndarray) and math.prod(value.shape) <= _MOST_ITEMS:
+        return _Same(value) if _is_sparse(value) else value.tolist()
+    size = len(value) if isinstance(value, list | tuple | dict | set | deque) else 0
+    if size <= _MOST_ITEMS and depth < _MOST_DEPTH:
+        children = vars(value) if isinstance(value, Namespace) else tree.children_of(value)
+        if children is not None:
+            return {key: _glance(child, depth + 1) for key, child in children.items()}
+    return _Same(value), size
+
+
+class _Same:
+    """Equals another only for the very same object. It keeps that, or its `id` could be reused."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.value is self.value
 
 
 class StaticBatch:

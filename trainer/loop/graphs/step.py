@@ -178,10 +178,20 @@ class StepGraph:
         return True
 
 
+class _Unreadable:
+    """Fails in any arithmetic or test."""
+
+    def __eq__(self, other: object = None) -> bool:
+        raise TypeError("trainer_step or trainer_epoch was read")
+
+    __bool__ = __eq__
+
+
 @contextlib.contextmanager
 def _without_progress(task: nn.Module) -> Iterator[None]:
     """Within this, reading the task's step or epoch is an error. A graph would keep the value."""
-    progress = {name: vars(task).pop(name) for name in inputs.PROGRESS}
+    progress = {name: vars(task)[name] for name in inputs.PROGRESS}
+    vars(task).update(dict.fromkeys(progress, _Unreadable()))
     try:
         yield
     finally:
