@@ -14,8 +14,8 @@ from typing import Any
 from trainer.errors import CheckpointError
 
 # Of what a checkpoint and a run's config hold. Release 0.1.0 stored no number, and counts as 1.
-REVISION = 2
-READER_VERSION = 5
+REVISION = 3
+READER_VERSION = 6
 
 Plain = dict[str, Any]
 _OF_EVERY_RUN = {"model", "task", "progress", "loader", "random", "fingerprints"}
@@ -25,7 +25,7 @@ _OF_THE_COMMAND = {"config", "reader", "sizes"}
 
 def checkpoint(content: Plain, header: Mapping[str, Any], path: Path) -> None:
     """Change the content of a run's checkpoint in place. A user's own file is left as it is."""
-    is_earlier = _is_earlier(header, path)
+    revision = _revision(header, path)
     if not content.keys() >= _OF_EVERY_RUN:
         return
     if content.keys() >= _OF_THE_COMMAND and {"version", "format"} <= set(content["reader"]):
@@ -33,14 +33,15 @@ def checkpoint(content: Plain, header: Mapping[str, Any], path: Path) -> None:
     if content.keys() >= _OF_THE_COMMAND and "data" in content["config"]:
         content.setdefault("split_ends", _split_ends(content))
     content["progress"].setdefault("owes_evaluation", False)
-    if not is_earlier:
+    if content.keys() >= _OF_THE_COMMAND:
+        _config(content["config"], revision)
+    if revision >= 2:
         return
     _progress(content["progress"])
     content["loader"].pop("spares_single_rows", None)
     if average := content.get("__parts__", {}).get("average"):
         average["warm_up_steps"] = 0
     if content.keys() >= _OF_THE_COMMAND:
-        _config(content["config"])
         content.setdefault("changes", [])
         content.setdefault("balanced_weights", _computed_weights(content["config"]["task"]))
         if content["config"]["data"]["_target_"] == "trainer.readers.TorchData":
@@ -50,20 +51,24 @@ def checkpoint(content: Plain, header: Mapping[str, Any], path: Path) -> None:
 def config_of_run(config: Plain, record: Path) -> None:
     """Change a run's `config.yaml` in place. `record` is the `run.json` beside it."""
     facts = json.loads(record.read_text(encoding="utf-8"))
-    if "arguments" in facts and "versions" in facts and _is_earlier(facts, record):
-        _config(config)
+    if "arguments" in facts and "versions" in facts:
+        _config(config, _revision(facts, record))
 
 
-def _is_earlier(record: Mapping[str, Any], path: Path) -> bool:
+def _revision(record: Mapping[str, Any], path: Path) -> int:
     revision = record.get("revision", 1)
     if revision > REVISION:
         raise CheckpointError(f"{path} is from a later release; upgrade placed-trainer")
-    return revision < REVISION
+    return revision
 
 
-def _config(config: Plain) -> None:
+def _config(config: Plain, revision: int) -> None:
     """Give each key that an earlier config lacks the default of its own time."""
     data, model, task = (config.get(group) or {} for group in ("data", "model", "task"))
+    if revision < 3 and data.get("_target_") == "trainer.readers.TableReader":
+        data.setdefault("list_pooling", "sum")
+    if revision >= 2:
+        return
     data.pop("rules", None)  # The reader's state has what is left of it.
     data.setdefault("val_split", "random")
     data.setdefault("refit", True)
@@ -121,6 +126,8 @@ def reader_state(stored: Mapping[str, Any]) -> Plain:
         _reader_state_4(state)
     if version < 5:
         _reader_state_5(state)
+    if version < 6 and state.get("format") == "table":
+        state["terms"] = [_filled(each, {"averages": False}) for each in state.get("terms", ())]
     return state | {"version": READER_VERSION}
 
 

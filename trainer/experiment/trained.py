@@ -1,5 +1,6 @@
 """A checkpoint as a model that is ready to use."""
 
+import contextlib
 import copy
 import os
 from collections.abc import Collection, Iterable, Iterator
@@ -23,6 +24,8 @@ from trainer.experiment.models import build_model
 from trainer.loop.loaders import in_order_of_rows, without_repeats
 from trainer.loop.snapshot import Snapshot, weights_of
 from trainer.placement import DeviceLike, DeviceMixin, concrete, device_guard, place, to_device
+from trainer.placement.devices import CPU
+from trainer.placement.layouts import Csr, PaddedCsr
 from trainer.readers import TorchData
 from trainer.reporting.predictions import labels_for
 from trainer.sparse import SparseDataset, SparseLoader
@@ -38,6 +41,7 @@ class TrainedModel(DeviceMixin):
         self.model, self.task, self.reader = model, task, reader
         self.classes: list[Any] | None = reader.classes
         self._config, self._data = config, config.data
+        self._is_bundled = {config.model["_target_"], config.task["_target_"]} <= shipped_targets()
 
     def forward(self, *inputs: Any, **named: Any) -> Any:
         if len(inputs) == 1 and scipy.sparse.issparse(inputs[0]):
@@ -62,6 +66,20 @@ class TrainedModel(DeviceMixin):
             np.concatenate(parts) if parts else labels_for(torch.empty(0), self.task, self.classes)
         )
 
+    def encode(self, rows: Any) -> dict[str, np.ndarray]:
+        """Return the `offsets`, `indices` and `values` that the files of `mode=export` take."""
+        if isinstance(self.reader, TorchData) and not scipy.sparse.issparse(rows):
+            raise DataError(
+                "the model was trained with data=torch, so it has no encoding; give the exported "
+                "model the tensors themselves"
+            )
+        found = self._encoded(rows).features
+        return {  # They are copies, as a file's rows are mapped from the cache.
+            "offsets": np.array(found.offsets, np.int64),
+            "indices": np.array(found.columns, np.int64),
+            "values": np.array(found.values, np.float32),
+        }
+
     @torch.no_grad()
     def _load_kernels(self) -> None:
         """Load the kernels from the disk now, so that the first request does not wait for them."""
@@ -69,20 +87,34 @@ class TrainedModel(DeviceMixin):
         with device_guard(self.device):
             self.model(*SparseLoader(nothing, 1, self.device, layout=self._data.layout))
 
-    @torch.no_grad()
     def _scores(self, rows: Any) -> Iterator[Tensor]:
-        with device_guard(self.device):
+        # Inference mode is quicker, but a user's model might keep tensors that it could not train.
+        without_gradients = torch.inference_mode if self._is_bundled else torch.no_grad
+        device = self.device
+        with contextlib.nullcontext() if device == CPU else device_guard(device):
             for x in self._batches(rows):
-                yield self.task.predict(self.model, x).cpu()
+                with without_gradients():
+                    scores = self.task.predict(self.model, x).cpu()
+                yield scores
 
     def _batches(self, rows: Any) -> Iterable[Any]:
         if isinstance(self.reader, TorchData) and not scipy.sparse.issparse(rows):
             return (to_device(batch, self.device) for batch in self._torch_batches(rows))
+        dataset, layout = self._encoded(rows), self._data.layout
+        if len(dataset) == 1:  # A served row is its own batch, and need not wait for a loader.
+            found = dataset.features
+            arrays = [np.array(each) for each in (found.offsets, found.columns, found.values)]
+            row, device = Csr.from_arrays(arrays, found.width), self.device
+            row = row if device == CPU else row.to(device)
+            takes_parts = self._is_bundled and layout == "csr"
+            return [PaddedCsr(row) if takes_parts else row.as_layout(layout)]
+        return SparseLoader(dataset, self._data.batch_size, self.device, layout=layout)
+
+    def _encoded(self, rows: Any) -> SparseDataset:
         if isinstance(rows, SparseDataset):  # It may have been weighted or hashed already.
             raise DataError("give the file's path, a frame or a SciPy matrix, not a SparseDataset")
         is_file = isinstance(rows, str | os.PathLike)
-        dataset = self.reader.read(rows, labelled=False) if is_file else self.reader.encode(rows)
-        return SparseLoader(dataset, self._data.batch_size, self.device, layout=self._data.layout)
+        return self.reader.read(rows, labelled=False) if is_file else self.reader.encode(rows)
 
     def _torch_batches(self, rows: Any) -> Iterable[Any]:
         size = self._data.batch_size

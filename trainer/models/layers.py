@@ -1,5 +1,7 @@
 """torch's dense layers, which on the CPU are quicker and ignore the number of threads."""
 
+import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainer.backends import functions
@@ -21,9 +23,11 @@ class Output(Dense):
 
 class LayerNorm(nn.LayerNorm):
     def forward(self, input: Tensor) -> Tensor:
+        if not torch.is_grad_enabled():  # Only the gradient has a kernel of ours.
+            return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
         return functions.layer_norm(input, self.weight, self.bias, self.eps)
 
 
 class Dropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
-        return functions.dropout(input, self.p, self.training)
+        return functions.dropout(input, self.p, True) if self.training else input

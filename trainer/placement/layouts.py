@@ -71,6 +71,12 @@ class Csr(NamedTuple):
         """Return the row of each entry. Passing `output_size` avoids a host sync on a GPU."""
         return torch.repeat_interleave(self.offsets.diff(), output_size=len(self.columns))
 
+    def traced_row_numbers(self) -> Tensor:
+        """Return the row of each entry, in operators that ONNX has and that suit any size."""
+        ends = self.offsets[1:].long()
+        marks = ends.new_zeros(self.columns.shape[0] + 1)
+        return marks.scatter_add(0, ends, torch.ones_like(ends)).cumsum(0)[:-1]
+
     def as_layout(self, layout: str) -> Tensor:
         """Convert to "csr", "coo" or "dense". Each row's columns must be sorted and distinct."""
         shape, device = (len(self.offsets) - 1, self.width), self.values.device
@@ -84,7 +90,7 @@ class Csr(NamedTuple):
 
 
 class PaddedCsr:
-    """A sparse batch in a CUDA graph, whose entries are padded to a fixed number.
+    """A sparse batch as its parts. In a CUDA graph, its entries are padded to a fixed number.
 
     It is no tensor, so only a layer that asks for `Csr.of` can read it. torch's own operators
     would take the padding for data.
@@ -94,7 +100,7 @@ class PaddedCsr:
 
     def __init__(self, parts: Csr) -> None:
         self.parts, self.device, self.dtype = parts, parts.values.device, parts.values.dtype
-        self.shape = torch.Size([len(parts.offsets) - 1, parts.width])
+        self.shape = torch.Size([parts.offsets.shape[0] - 1, parts.width])
 
     def __len__(self) -> int:
         return self.shape[0]

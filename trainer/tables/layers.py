@@ -6,11 +6,13 @@ from collections.abc import Callable, Iterator, Mapping
 from types import MappingProxyType
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from trainer.placement.layouts import Csr
 from trainer.tables.remote import RemoteTable
 from trainer.tables.table import ComputedTable, EmbeddingTable, Table
+from trainer.tables.traced import TracedTable
 from trainer.utils.uncompiled import uncompiled
 
 
@@ -29,6 +31,8 @@ class TableLayer(nn.Module):
         if self._table_elsewhere is not None:
             return self._table_elsewhere
         weight = self.weight
+        if torch.compiler.is_exporting():
+            return TracedTable(weight)
         if self._own_table is not None and self._own_table.weight is weight:
             return self._own_table
         if isinstance(weight, nn.Parameter):

@@ -87,6 +87,9 @@ def product(
     require_matching(matrix.width, weight)
     if matrix.values.dtype != weight.dtype or not matrix.values.is_contiguous():
         matrix = matrix._replace(values=matrix.values.to(weight.dtype).contiguous())
+    if torch.compiler.is_exporting():
+        rows = matrix.offsets.shape[0] - 1
+        return with_bias(traced_sums(matrix, weight, matrix.traced_row_numbers(), rows), bias)
     if matrix.values.requires_grad:  # Learned values need a gradient that only torch's op gives.
         out = F.embedding_bag(
             matrix.columns,
@@ -99,8 +102,28 @@ def product(
         )
         return with_bias(out, bias)
     if bias is not None and _is_a_row_of(weight, bias):
+        return _multiply(weight, bias, matrix, deliver)
+    return with_bias(_multiply(weight, None, matrix, deliver), bias)
+
+
+def _multiply(weight: Tensor, bias: Tensor | None, matrix: Csr, deliver: Deliver) -> Tensor:
+    if not torch.is_inference_mode_enabled():
         return _Multiply.apply(weight, bias, matrix, deliver)
-    return with_bias(_Multiply.apply(weight, None, matrix, deliver), bias)
+    # For one served row, autograd's wrapper would take longer than the product.
+    backend = backend_for(weight, matrix.values)
+    backend.check(matrix)
+    return backend.multiply(matrix, weight, bias)
+
+
+def traced_sums(matrix: Csr, weight: Tensor, places: Tensor, count: int) -> Tensor:
+    """Add each entry's row of `weight`, times its value, to its place among `count` sums.
+
+    In ONNX, `embedding_bag` would be a loop over rows. `index_add` would be a ScatterND, which some
+    releases of ONNX Runtime divide among threads by entry, so that those of one place race.
+    """
+    terms = weight.index_select(0, matrix.columns) * matrix.values[:, None]
+    sums = terms.new_zeros(count, weight.shape[1])
+    return sums.scatter_add(0, places[:, None].expand_as(terms), terms)
 
 
 def with_bias(out: Tensor, bias: Tensor | None) -> Tensor:

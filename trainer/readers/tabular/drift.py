@@ -47,6 +47,15 @@ class Drift:
             if abs(median) > LARGE_SHIFT:
                 self._shifts[column] = float(median)
 
+    def note_one(self, column: str, seen: BlockStats, usually_empty: float | None) -> None:
+        """Do as `note` does for a single row, which mostly has nothing to record."""
+        if seen.unseen or seen.empty or column in self._unseen:
+            self.note(column, [seen], usually_empty)
+            return
+        self._unseen[column] = 0
+        if abs(seen.median) > LARGE_SHIFT:
+            self._shifts[column] = seen.median
+
     def drop_reported(self, reported: set[tuple[str, str]]) -> None:
         """Drop the findings that are in `reported`, and add the others to it."""
         kinds: dict[str, Any] = {

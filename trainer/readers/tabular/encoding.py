@@ -74,7 +74,7 @@ class Encoding:
         return [*others, max(last, self.width - sum(others))]
 
     def name_of(self, feature: int) -> str:
-        starts = self._starts()
+        starts = self.starts()
         at = bisect.bisect_right(starts, feature) - 1
         encoder = self.encoders[at]
         if feature - starts[at] >= encoder.width or (self.is_mixed and encoder in self.terms):
@@ -107,7 +107,7 @@ class Encoding:
         widths = [encoder.width for encoder in self.encoders]
         for terms in self.terms:
             terms.grow(training, self.options.min_count)
-        starts = self._starts()
+        starts = self.starts()
         return np.concatenate([np.arange(n) + at for at, n in zip(starts, widths, strict=True)])
 
     def encode(
@@ -160,10 +160,10 @@ class Encoding:
             np.add(cells.codes, np.int32(first), out=pick)
             first += len(cells.texts)
         by_text = stack(parts)
-        starts = np.array(self._starts(), np.int32).repeat([len(part.values) for part in parts])
+        starts = np.array(self.starts(), np.int32).repeat([len(part.values) for part in parts])
         return (by_text.offsets, by_text.columns + starts, by_text.values), picks
 
-    def _starts(self) -> list[int]:
+    def starts(self) -> list[int]:
         """Return each encoder's first feature."""
         widths = self._widths_of_numbers()
         widths += [0 if self.is_mixed else terms.width for terms in self.terms]

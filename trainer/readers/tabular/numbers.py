@@ -4,15 +4,20 @@ An encoder returns a row for each of a block's distinct texts, and not for each 
 """
 
 import dataclasses
+import math
 from typing import Any, ClassVar
 
 import numpy as np
 
+from trainer.readers.tabular import values
 from trainer.readers.tabular.cells import Block, Cells, Training, override
 from trainer.readers.tabular.drift import LARGE_SHIFT, BlockStats
 from trainer.readers.tabular.row_kernels import single_entries, standardised
 from trainer.sparse import SparseRows
 from trainer.sparse.dataset import FLOAT32_MAX
+
+Features = tuple[list[int], list[float]]  # Of one cell: its sorted columns, and their values.
+_TINY = 1e-37  # Near the least that float32 holds.
 
 
 @dataclasses.dataclass
@@ -38,9 +43,7 @@ class Numeric:
         """Standardise the cells. A missing number takes the mean, and so gives no entry."""
         numbers = checked_numbers(block, cells, self.column)
         numbers = _logarithm(numbers) if self.is_log else numbers
-        scaled, largest, (offsets, columns, values) = standardised(
-            numbers, self.mean, self.deviation
-        )
+        scaled, largest, entries = standardised(numbers, self.mean, self.deviation)
         if largest > FLOAT32_MAX:
             problem = f"in {self.column!r} is too large for float32 once standardised; correct it"
             raise block.fault(cells, (abs(scaled) > FLOAT32_MAX).argmax(), problem)
@@ -50,7 +53,20 @@ class Numeric:
             seen.numbers = len(block) - seen.empty
             if 2 * repeats[abs(scaled) > LARGE_SHIFT].sum() >= seen.numbers > 0:
                 seen.median = float(np.nanmedian(scaled[cells.codes]))
-        return SparseRows(offsets, columns, values, 1)
+        return SparseRows(*entries, 1)
+
+    def encode_one(self, text: str, decimal: str, seen: BlockStats) -> Features | None:
+        if (number := _plain_number(text, decimal)) is None:
+            return None
+        if math.isnan(number):
+            seen.empty = 1
+            return [], []
+        if self.is_log:  # Python's logarithm may differ from NumPy's in the last bit.
+            number = math.copysign(np.log1p(abs(number)), number)
+        if (scaled := (number - self.mean) / self.deviation) == 0:
+            return [], []
+        seen.numbers, seen.median = 1, scaled
+        return ([0], [scaled]) if _TINY < abs(scaled) <= FLOAT32_MAX else None
 
     def name_of(self, feature: int) -> str:
         return f"log({self.column})" if self.is_log else self.column
@@ -85,6 +101,12 @@ class Buckets:
         seen.empty += int(np.count_nonzero(is_missing[cells.codes]))
         ranges = np.where(is_missing, self.width - 1, self.edges.searchsorted(numbers))
         return at_most_one_each(ranges, self.width)
+
+    def encode_one(self, text: str, decimal: str, seen: BlockStats) -> Features | None:
+        if (number := _plain_number(text, decimal)) is None:
+            return None
+        seen.empty = int(math.isnan(number))
+        return [self.width - 1 if seen.empty else int(self.edges.searchsorted(number))], [1.0]
 
     def name_of(self, feature: int) -> str:
         if feature == self.width - 1:
@@ -133,6 +155,10 @@ class Vector:
         seen.empty += int(np.count_nonzero(np.isnan(scaled).all(1)[cells.codes]))
         return SparseRows.from_scipy(np.nan_to_num(scaled))
 
+    def encode_one(self, text: str, decimal: str, seen: BlockStats) -> Features | None:
+        """Leave the cell to `encode`, since a vector is an array's worth of work by itself."""
+        return None
+
     def _matrix(self, block: Block, cells: Cells) -> np.ndarray:
         """Return a row of numbers for each text. The first vector of a fit sets the width."""
         lengths, numbers = cells.texts.vectors()
@@ -156,8 +182,13 @@ class Vector:
 
 def at_most_one_each(columns: np.ndarray, width: int) -> SparseRows:
     """Return a one-hot row for each of `columns`, or an empty row where it is negative."""
-    offsets, columns, values = single_entries(columns, None)
-    return SparseRows(offsets, columns, values, width)
+    return SparseRows(*single_entries(columns, None), width)
+
+
+def _plain_number(text: str, decimal: str) -> float | None:
+    """Return the text's number, NaN if it is missing, or None if `checked_numbers` refuses it."""
+    number = values.read_number(text, decimal)
+    return None if number is None or abs(number) > FLOAT32_MAX else number
 
 
 def checked_numbers(block: Block, cells: Cells, column: str) -> np.ndarray:

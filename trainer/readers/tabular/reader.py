@@ -12,18 +12,19 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import scipy.sparse
 
-from trainer.errors import ConfigError, DataError
+from trainer.errors import ConfigError, DataError, suggest
 from trainer.readers import options
 from trainer.readers.base import CachedSplit, Reader
 from trainer.readers.folders import Source
 from trainer.readers.labels import Labels
-from trainer.readers.tabular import store, targets
-from trainer.readers.tabular.cells import Frame, Training, loose
+from trainer.readers.tabular import one_row, store, targets
+from trainer.readers.tabular.cells import Cells, Frame, Training, loose
 from trainer.readers.tabular.delimited import Dialect
 from trainer.readers.tabular.drift import Drift
 from trainer.readers.tabular.encoding import Encoding, Options
 from trainer.readers.tabular.roles import Roles
 from trainer.readers.tabular.sources import has_named_columns, read_rows
+from trainer.readers.tabular.terms import LIST_SEPARATORS
 from trainer.readers.tabular.texts import Spelling
 from trainer.sparse import SparseDataset, SparseRows
 
@@ -35,6 +36,7 @@ _SAMPLE_ROWS = 20  # For fewer rows in memory, as in a server, each drift warnin
 _NAME_THE_COLUMNS = (
     "give raw rows as a frame, a list of dicts or a file, and encoded ones as a SciPy sparse matrix"
 )
+_POOLINGS = ("auto", "mean", "sum")
 _QUOTES = {"double": '"', "single": "'"}
 
 
@@ -49,7 +51,7 @@ class TableReader(Reader):
     fitted_options = (
         *Reader.fitted_options,
         *("numeric", "categorical", "text", "ignore", "roles"),
-        *("ngrams", "char_ngrams", "min_count", "buckets", "list_separator"),
+        *("ngrams", "char_ngrams", "min_count", "buckets", "list_separator", "list_pooling"),
     )
 
     def __init__(
@@ -80,6 +82,7 @@ class TableReader(Reader):
         buckets: int = 16,
         list_separator: str | None = None,
         by_field: bool = False,
+        list_pooling: str = "auto",
     ) -> None:
         # A table scales its own numbers, so no weighting is chosen for it.
         super().__init__(labels, weighting or (), hash_features, classes)
@@ -89,7 +92,12 @@ class TableReader(Reader):
             raise ConfigError(f"data.group={group} is the label; name the column of queries")
         self.keep = options.names("keep", keep, merge=loose)
         lists = {"ignore": ignore, "numeric": numeric, "categorical": categorical, "text": text}
-        self._roles = Roles(lists, roles, ngrams, char_ngrams, list_separator)
+        if list_pooling not in _POOLINGS:
+            hint = suggest(str(list_pooling), _POOLINGS)
+            raise ConfigError(f"data.list_pooling is {list_pooling!r}. {hint}")
+        # Among a row's fields, the sum for a long list would drown the others' single vectors.
+        averages = bool(by_field) if list_pooling == "auto" else list_pooling == "mean"
+        self._roles = Roles(lists, roles, ngrams, char_ngrams, list_separator, averages)
         quote = options.character("quote", quote, "none", *_QUOTES)
         self._dialect = Dialect(
             options.names("columns", columns),
@@ -127,6 +135,12 @@ class TableReader(Reader):
                 "give a list of dicts, or a frame"
             )
         spelling = Spelling(self._spelling.decimal)
+        if (row := one_row.only_row(matrix)) is not None:
+            drift = Drift(1)
+            rows = one_row.encode(self._encoding, row, matrix, spelling, self._optional, drift)
+            drift.drop_reported(self._reported_drift)
+            drift.report(f"the {type(matrix).__name__}")
+            return self._dataset(rows, None)
         part = read_rows(matrix, spelling)
         if not part.blocks:
             return self._dataset(SparseRows.from_scipy(np.empty((0, self.width))), None)
@@ -134,20 +148,34 @@ class TableReader(Reader):
         return self._dataset(self._features(frame, len(frame) < _SAMPLE_ROWS), None)
 
     def read_with_kept(
-        self, source: Source, *, labelled: bool
+        self, source: Source, *, labelled: bool, exact: bool = False
     ) -> tuple[SparseDataset, dict[str, pa.ChunkedArray]]:
-        """Read a later file as `read` does, and also return the texts of the `keep` columns."""
+        """Read a later file as `read` does, and also return the cells of the `keep` columns.
+
+        They are texts without outer spaces or, if `exact`, the file's own values in its own type.
+        """
         self._require_fitted()
-        frame, kept = self._open_later(self._files(source), labelled), {}
-        for name in self.keep:
-            blocks = [pc.utf8_trim_whitespace(t.array).take(at) for t, at in frame.column(name)]
-            kept[name] = pa.chunked_array([block.cast(pa.large_string()) for block in blocks])
+        frame = self._open_later(self._files(source), labelled)
+        kept = {name: _kept(list(frame.column(name)), exact) for name in self.keep}
         return self._dataset(self._features(frame), self._labels(frame) if labelled else None), kept
 
     def prepare_to_serve(self) -> None:
         """Encode an empty row, so that the first served rows wait for no kernel or index."""
         nothing = read_rows([dict.fromkeys(self._encoding.columns)], self._spelling)
         self._encoding.encode(Frame([nothing], self._spelling))
+
+    def exported_state(self) -> dict[str, Any]:
+        """Return `state_dict`, with what else a program needs to encode rows by itself."""
+        state = self.state_dict() | {"decimal": self._spelling.decimal}
+        items = [
+            item for kind in ("numeric", "buckets", "vectors", "terms") for item in state[kind]
+        ]
+        encoders, starts = self._encoding.encoders, self._encoding.starts()
+        for item, encoder, start in zip(items, encoders, starts, strict=True):
+            item.update(start=start, width=encoder.width)
+            if item.get("analyzer") == "multi":
+                item["separator"] = item["separator"] or LIST_SEPARATORS
+        return state
 
     def fields(self) -> list[int]:
         if self._encoding.is_mixed:
@@ -318,6 +346,15 @@ class TableReader(Reader):
         files = [Path(part.path) for part in frame.parts]
         self._add_companions(labels, files, list(map(len, frame.parts)))
         return labels
+
+
+def _kept(blocks: list[Cells], exact: bool) -> pa.ChunkedArray:
+    """Join a column's blocks. If they differ in type, only text can hold them all."""
+    kinds = {texts.values.type for texts, _ in blocks if texts.values.null_count < len(texts)}
+    if exact and len(kinds) == 1 and (kind := kinds.pop()) not in (pa.string(), pa.large_string()):
+        return pa.chunked_array([texts.values.cast(kind).take(at) for texts, at in blocks])
+    arrays = [(t.array if exact else pc.utf8_trim_whitespace(t.array), at) for t, at in blocks]
+    return pa.chunked_array([array.cast(pa.large_string()).take(at) for array, at in arrays])
 
 
 def _codec(encoding: Any) -> str:

@@ -28,6 +28,7 @@ class Roles:
         ngrams: int,
         char_ngrams: Sequence[int] | None,
         list_separator: str | None,
+        averages_lists: bool,
     ) -> None:
         self.lists = {role: options.names(role, names) for role, names in lists.items()}
         # The columns that lists name for use. If there are any, no role is inferred.
@@ -43,6 +44,7 @@ class Roles:
                 raise ConfigError(f"data.roles.{pattern} is {role!r}. {suggest(str(role), ROLES)}")
         self._of_text = _text_analyzers(ngrams, char_ngrams)
         self._list_separator = options.character("list_separator", list_separator)
+        self._averages = averages_lists
 
     def add_encoders(
         self, encoding: Encoding, training: Training, keyed: Mapping[str, str], group: str
@@ -62,7 +64,9 @@ class Roles:
             column = sampled(name)
             separator = self._list_separator or column.list_separator()
             keeps_case = column.lists_identifiers(separator)
-            analyzer = Analyzer("multi", separator=separator, keeps_case=keeps_case)
+            analyzer = Analyzer(
+                "multi", separator=separator, keeps_case=keeps_case, averages=self._averages
+            )
             encoding.terms.append(new_terms(name, analyzer))
         for name in roles["text"]:
             analyzers = self._of_text

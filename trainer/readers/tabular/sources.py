@@ -172,7 +172,7 @@ def _columns(rows: Any) -> list[tuple[Any, Any]]:
         names = dict.fromkeys(name for row in rows for name in row)
         return [(name, [row.get(name) for row in rows]) for name in names]
     if isinstance(rows, Mapping) or getattr(rows, "ndim", None) == 1:
-        are_columns = all(_is_a_column(value) for _, value in rows.items())
+        are_columns = all(is_a_column(value) for _, value in rows.items())
         return [(name, value if are_columns else [value]) for name, value in rows.items()]
     if hasattr(rows, "iloc"):  # As a stream, pandas would fail on objects in an unused column.
         levels = [name for name in rows.index.names if name not in (None, *rows.columns)]
@@ -183,7 +183,7 @@ def _columns(rows: Any) -> list[tuple[Any, Any]]:
     return list(zip(table.column_names, table.columns, strict=True))
 
 
-def _is_a_column(value: Any) -> bool:
+def is_a_column(value: Any) -> bool:
     is_one_value = isinstance(value, str | bytes | set | Mapping) or getattr(value, "ndim", 1) == 0
     return hasattr(value, "__len__") and not is_one_value
 

@@ -18,7 +18,7 @@ from trainer.readers.labels import split_items
 from trainer.readers.tabular import values
 from trainer.readers.tabular.cells import Block, Cells, Counted, Training, override
 from trainer.readers.tabular.drift import BlockStats
-from trainer.readers.tabular.numbers import at_most_one_each
+from trainer.readers.tabular.numbers import Features, at_most_one_each
 from trainer.readers.tabular.texts import FEW_TEXTS, Index, Packed, Texts, count_texts
 from trainer.readers.tabular.threads import unlocked_cached_property
 from trainer.readers.weighting import Weighting, require_weighable
@@ -42,6 +42,7 @@ class Analyzer(NamedTuple):
     keeps_case: bool = False  # Whether a list's items are identifiers.
     digits: int = 0  # Shorter numbers are padded with the leading zeros that a frame drops.
     is_checked: bool = True  # Whether rounded ids, and lists where one value belongs, are refused.
+    averages: bool = False  # Whether a list's known items share the value 1, or each have it.
 
 
 class Terms(abc.ABC):
@@ -67,6 +68,10 @@ class Terms(abc.ABC):
     @abc.abstractmethod
     def _count(self, texts: Texts) -> SparseRows:
         """Count how often each text has each term."""
+
+    @abc.abstractmethod
+    def _count_one(self, text: str) -> Features:
+        """Do the same for one text."""
 
     # Fitting
 
@@ -151,7 +156,44 @@ class Terms(abc.ABC):
                 is_new[list(nulls)] = False
                 seen.empty += int(repeats[list(nulls)].sum())
                 seen.unseen += int(repeats[is_new].sum())
-        return self._weighting.apply(counts)
+        return self._weighted(counts)
+
+    def encode_one(self, text: str, decimal: str, seen: BlockStats) -> Features | None:
+        if not (self.is_text or text.isalnum()) and self._may_refuse(text):
+            return None
+        if is_null := text.casefold() in values.NULLS:
+            seen.empty = 1
+            if self.nulls and text.casefold() not in map(str.casefold, self.nulls):
+                text = self.nulls[0]
+        columns, counts = self._count_one(text)
+        seen.unseen = int(not is_null and self._is_new(text, columns))
+        if self.is_text and columns:
+            arrays = np.array([0, len(columns)]), np.array(columns), np.array(counts, np.float32)
+            counts = self._weighting.apply(SparseRows(*arrays, self.width)).values.tolist()
+        elif self.analyzer.averages:
+            total = sum(counts)
+            counts = [count / total for count in counts]
+        return columns, counts
+
+    def _may_refuse(self, text: str) -> bool:
+        is_stray_list = self.analyzer.name != "multi" and bool(_LIST.fullmatch(text))
+        return is_stray_list or values.has_lost_digits(text)
+
+    def _is_new(self, text: str, columns: list[int]) -> bool:
+        """Do as `_are_new` does, for one text."""
+        if (used := self.used_buckets) is None:
+            return not columns
+        # With a Python int, NumPy would convert all of `used` first.
+        places = used.searchsorted(np.array(columns, used.dtype)).tolist()
+        pairs = zip(places, columns, strict=True)
+        return not any(at < len(used) and used[at] == column for at, column in pairs)
+
+    def _weighted(self, counts: SparseRows) -> SparseRows:
+        if not self.analyzer.averages:
+            return self._weighting.apply(counts)
+        owners = np.arange(len(counts)).repeat(np.diff(counts.offsets))
+        shares = counts.values / np.bincount(owners, counts.values)[owners]
+        return SparseRows(counts.offsets, counts.columns, shares.astype(np.float32), self.width)
 
     def _check(self, block: Block, cells: Cells) -> None:
         texts, kind = cells.texts, self.analyzer.name
@@ -192,9 +234,18 @@ class Terms(abc.ABC):
         """Return each term's column, or -1."""
         if not self.buckets:
             return self._index.find(terms)
+        return np.where(terms.are_empty(), -1, abs(self._hashes(terms).astype(int)) % self.buckets)
+
+    def _known_columns(self, terms: list[str]) -> list[int]:
+        """Return the columns of a few terms, without those that have none."""
+        packed = Packed.of(list(filter(None, terms)))
+        if self.buckets:
+            return [abs(each) % self.buckets for each in self._hashes(packed).tolist()]
+        return [column for column in self._index.find(packed).tolist() if column >= 0]
+
+    def _hashes(self, terms: Packed) -> np.ndarray:
         # The prefix keeps the same term in two columns apart.
-        hashes = terms.hashes(prefix=f"{self.column}\t{self.analyzer.name}\t").astype(np.int64)
-        return np.where(terms.are_empty(), -1, abs(hashes) % self.buckets)
+        return terms.hashes(prefix=f"{self.column}\t{self.analyzer.name}\t")
 
     @unlocked_cached_property
     def _index(self) -> Index:
@@ -244,6 +295,14 @@ class Categories(Terms):
     def _count(self, texts: Texts) -> SparseRows:
         return at_most_one_each(self._columns(self._names(texts)), self.width)
 
+    def _count_one(self, text: str) -> Features:
+        analyzer = self.analyzer
+        name = values.category(text, analyzer.name == "id", analyzer.respells, analyzer.in_utc)
+        if name.isascii() and name.isdecimal():
+            name = name.zfill(analyzer.digits)
+        columns = self._known_columns([name])
+        return columns, [1.0] * len(columns)
+
     def _names(self, texts: Texts) -> Packed:
         is_exact = self.analyzer.name == "id"
         rules = is_exact, self.analyzer.respells, self.analyzer.in_utc
@@ -285,6 +344,13 @@ class Bags(Terms):
         for at in () if self.is_text else np.flatnonzero(are_new).tolist():
             are_new[at] = bool(self._split(texts.string(at)))  # An empty list is nothing new.
         return are_new
+
+    def _is_new(self, text: str, columns: list[int]) -> bool:
+        return super()._is_new(text, columns) and (self.is_text or bool(self._split(text)))
+
+    def _count_one(self, text: str) -> Features:
+        counts = collections.Counter(sorted(self._known_columns(self._split(text))))
+        return list(counts), list(map(float, counts.values()))
 
     def _count(self, texts: Texts) -> SparseRows:
         lengths, columns = [0], []
