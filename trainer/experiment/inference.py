@@ -21,12 +21,13 @@ from trainer.experiment.trained import restore, restore_weights
 from trainer.loop import Trainer
 from trainer.placement import tensors_in
 from trainer.reporting.predictions import prediction_columns, with_kept
-from trainer.reporting.tables import show_table, write_columns
+from trainer.reporting.tables import show_table, write_columns, write_parquet
 from trainer.sparse import SparseDataset
 from trainer.tasks import Task
 
 log = logging.getLogger("trainer")
 _FEATURES_SHOWN = 20
+_WRITERS = {"csv": write_columns, "parquet": write_parquet}
 _READERS = {"libsvm": "LibsvmReader", "matrix": "MatrixReader", "table": "TableReader"}
 
 
@@ -44,18 +45,20 @@ def evaluate(job: Job) -> Outcome:
 def predict(job: Job) -> Outcome:
     trainer, data = _restore(job)
     # A task with no `predict` of its own predicts through `step`, which takes targets.
-    test, kept = data.read_with_kept("test", labelled=type(trainer.task).predict is Task.predict)
+    labelled, kind = type(trainer.task).predict is Task.predict, job.config.predictions
+    test, kept = data.read_with_kept("test", labelled, exact=kind == "parquet")
     _tell_of(test, data)
     loader = data.loader(test)
     blocks = prediction_columns(
         trainer.predict_batches(loader), trainer.task, data.reader.classes, job.config.top_labels
     )
     if job.writes:
+        path = job.folder / f"predictions.{kind}"
         with ThreadPoolExecutor(1) as background:
             if isinstance(test, SparseDataset):  # Its digest is kept, for the run's record.
                 background.submit(test.fingerprint)
-            write_columns(job.folder / "predictions.csv", with_kept(blocks, kept))
-        print(f"Predictions: {job.folder / 'predictions.csv'}")
+            _WRITERS[kind](path, with_kept(blocks, kept))
+        print(f"Predictions: {path}")
     else:
         for _ in blocks:  # Rank 0 needs this rank's share of each batch.
             pass

@@ -14,6 +14,7 @@ from trainer.errors import ConfigError
 from trainer.experiment.config.inheritance import Given
 from trainer.experiment.config.resolve import Resolved, find_origin, resolve
 from trainer.experiment.config.schema import Config, parse
+from trainer.experiment.exporting import export, on_the_cpu
 from trainer.experiment.inference import evaluate, inspect_checkpoint, predict
 from trainer.experiment.job import Outcome, from_rank_0, start_job
 from trainer.experiment.sizing import size_up
@@ -24,7 +25,7 @@ from trainer.parallel.membership import global_rank, in_job
 from trainer.utils.notices import show_notices
 
 log = logging.getLogger("trainer")
-_MODES = {"train": train, "evaluate": evaluate, "predict": predict}
+_MODES = {"train": train, "evaluate": evaluate, "predict": predict, "export": export}
 _PLACING = ("device_ids", "gpus", "strategy", "processes", "simulate")
 
 
@@ -66,6 +67,8 @@ def _run(
         return outcome
 
     final = resolved(given)
+    if final.config.mode == "export":
+        final = final._replace(config=on_the_cpu(final.config))
     if final.config.is_distributed:
         from trainer.experiment.ranks import launch
 

@@ -1,5 +1,6 @@
-"""Tables for people: on the screen, and as CSV files that are safe to open in a spreadsheet."""
+"""Tables on the screen, as CSV files that are safe to open in a spreadsheet, and as Parquet."""
 
+import contextlib
 import csv
 import io
 import os
@@ -84,6 +85,20 @@ def write_columns(path: Path, blocks: Iterable[Mapping[str, Any]]) -> None:
             if position == 0:
                 file.write(lines([name] for name in block))
             file.write(lines(block.values()))
+
+
+def write_parquet(path: Path, blocks: Iterable[Mapping[str, Any]]) -> None:
+    """Write the same blocks as Parquet, in which every value stays as it is."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    with replacing(path) as partial, contextlib.ExitStack() as stack:
+        writer = None
+        for rows in map(pa.table, blocks):
+            writer = writer or stack.enter_context(pq.ParquetWriter(partial, rows.schema))
+            writer.write_table(rows)
+        if writer is None:  # An empty file would be no Parquet.
+            pq.write_table(pa.table({}), partial)
 
 
 def _cells(column: Any) -> Any:

@@ -13,6 +13,7 @@ from trainer.placement import DeviceLike
 from trainer.placement.layouts import Csr
 from trainer.placement.memory import prefer_huge_pages
 from trainer.tables import TableLayer, product
+from trainer.tables.product import traced_sums
 from trainer.utils.uncompiled import uncompiled
 
 
@@ -54,10 +55,20 @@ class FieldEmbedding(TableLayer):
                 "features; give both the same width"
             )
         table, matrix = self.table, Csr.of(x)
+        if torch.compiler.is_exporting():
+            return self._traced(matrix)
         matrix = backend_for(matrix.values).split_fields(matrix, self._starts)
         # A sum for every field from every rank would be far more than the rows in use.
         vectors = product(*table.gather(matrix)) if table.is_sharded else table.multiply(matrix)
         return vectors.view(len(x), len(self.fields), self.width)
+
+    def _traced(self, matrix: Csr) -> Tensor:
+        """Compute the same without sorting the entries by field, for `torch.export`."""
+        rows, fields = matrix.offsets.shape[0] - 1, len(self.fields)
+        field_of = torch.from_numpy(np.arange(fields, dtype=np.int32).repeat(self.fields))
+        places = matrix.traced_row_numbers() * fields + field_of.index_select(0, matrix.columns)
+        sums = traced_sums(matrix, self.weight, places, rows * fields)
+        return sums.view(rows, fields, self.width)
 
     def extra_repr(self) -> str:
         return f"{len(self.fields)} fields, {self.in_features} features, width={self.width}"

@@ -1,0 +1,1 @@
+"""Writes a model as files that run without this package: ONNX, and torch's exported program."""
