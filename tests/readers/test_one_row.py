@@ -7,6 +7,7 @@ import pytest
 
 from trainer.errors import ConfigError, DataError
 from trainer.readers import TableReader
+from trainer.readers.tabular import terms
 
 ROLES = {
     "x": "numeric",
@@ -47,7 +48,7 @@ ODD = [
         "\u0667",
     ),
     *("2024-01-01 00:00:00", "['a', 'b']", "a|a|zz", "|", "good\ngood", [], ["a", "b"], [7, 8]),
-    *([2**70], [1.5, 2], ["a", None], [True], ("a",), {"a": 1}, [2**60, 0.5], ["a", 7]),
+    *([2**70], [1.5, 2], ["a", None], [True], ("a",), {"a": 1}, [2**60, 0.5], ["a", 7], "\u0667"),
 ]
 
 
@@ -81,7 +82,8 @@ def outcome(reader, rows, caplog):
         {"hash_features": 400, "by_field": True, "weighting": ["unit_rows"]},
     ],
 )
-def test_a_row_alone_gets_what_columns_of_one_value_get(tmp_path, caplog, options):
+def test_a_row_alone_gets_what_columns_of_one_value_get(tmp_path, caplog, monkeypatch, options):
+    monkeypatch.setattr(terms, "_SMALL_VOCABULARY", 5)  # Some columns have more terms.
     reader, chance = fitted(tmp_path, **options), random.Random(0)
     caplog.set_level("INFO", "trainer")
     refused = 0
@@ -127,8 +129,8 @@ def test_the_known_items_of_a_list_share_one(tmp_path, options, each_of_two):
 
 def test_a_stored_state_keeps_its_sum(tmp_path):
     state = fitted(tmp_path, by_field=True).state_dict() | {"version": 5}
-    for terms in state["terms"]:
-        del terms["averages"]
+    for item in state["terms"]:
+        del item["averages"]
     reader = TableReader("classes", by_field=True)
     reader.load_state_dict(state)
     assert tags_of(reader, ["a|c"]) == [[1, 0, 1]]

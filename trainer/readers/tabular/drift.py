@@ -56,6 +56,9 @@ class Drift:
         if abs(seen.median) > LARGE_SHIFT:
             self._shifts[column] = seen.median
 
+    def has_findings(self) -> bool:
+        return bool(self._empty or self._shifts) or any(self._unseen.values())
+
     def drop_reported(self, reported: set[tuple[str, str]]) -> None:
         """Drop the findings that are in `reported`, and add the others to it."""
         kinds: dict[str, Any] = {

@@ -128,8 +128,7 @@ class TableReader(Reader):
             if not scipy.sparse.issparse(matrix) and self.width == len(self._encoding.encoders):
                 raise DataError(f"an array may hold raw or encoded rows; {_NAME_THE_COLUMNS}")
             return super().encode(matrix)
-        lists = [each for each in self._encoding.terms if each.analyzer.name == "multi"]
-        if isinstance(matrix, Mapping) and len(lists) == len(self._encoding.encoders):
+        if isinstance(matrix, Mapping) and self._has_only_lists():
             raise DataError(
                 "every column of this model holds lists, so a dict may be one row or several; "
                 "give a list of dicts, or a frame"
@@ -138,14 +137,19 @@ class TableReader(Reader):
         if (row := one_row.only_row(matrix)) is not None:
             drift = Drift(1)
             rows = one_row.encode(self._encoding, row, matrix, spelling, self._optional, drift)
-            drift.drop_reported(self._reported_drift)
-            drift.report(f"the {type(matrix).__name__}")
+            if drift.has_findings():
+                drift.drop_reported(self._reported_drift)
+                drift.report(f"the {type(matrix).__name__}")
             return self._dataset(rows, None)
         part = read_rows(matrix, spelling)
         if not part.blocks:
             return self._dataset(SparseRows.from_scipy(np.empty((0, self.width))), None)
         frame = Frame([part], spelling)
         return self._dataset(self._features(frame, len(frame) < _SAMPLE_ROWS), None)
+
+    def _has_only_lists(self) -> bool:
+        lists = [each for each in self._encoding.terms if each.analyzer.name == "multi"]
+        return len(lists) == len(self._encoding.encoders)
 
     def read_with_kept(
         self, source: Source, *, labelled: bool, exact: bool = False
@@ -161,8 +165,9 @@ class TableReader(Reader):
 
     def prepare_to_serve(self) -> None:
         """Encode an empty row, so that the first served rows wait for no kernel or index."""
-        nothing = read_rows([dict.fromkeys(self._encoding.columns)], self._spelling)
-        self._encoding.encode(Frame([nothing], self._spelling))
+        row = dict.fromkeys(self._encoding.columns)
+        self._encoding.encode(Frame([read_rows([row], self._spelling)], self._spelling))
+        one_row.encode(self._encoding, row, [row], self._spelling, (), Drift(1))
 
     def exported_state(self) -> dict[str, Any]:
         """Return `state_dict`, with what else a program needs to encode rows by itself."""

@@ -27,6 +27,7 @@ from trainer.sparse import SparseRows
 LIST_SEPARATORS = ",;|"
 _LIST = re.compile(r"""\[['"].*['"]\]""")  # A range such as [0, 5] is an ordinary category.
 _NULLS = pa.array(values.NULLS, pa.large_string())
+_SMALL_VOCABULARY = 10_000  # A dict is quicker to ask than the index, but takes far more memory.
 _TEXTS_AT_ONCE = 1000  # Terms take far more memory as strings than as column numbers.
 
 
@@ -123,6 +124,7 @@ class Terms(abc.ABC):
             self._weighting = Weighting.of_frequencies(counts_by_column, rows)
         self.vocabulary = pa.concat_arrays([self.vocabulary, terms.to_arrow().filter(is_new)])
         del self._index
+        vars(self).pop("_places", None)
 
     def _fit_buckets(self, counted: Counted, rows: int) -> None:
         if not self.is_text:
@@ -238,6 +240,8 @@ class Terms(abc.ABC):
 
     def _known_columns(self, terms: list[str]) -> list[int]:
         """Return the columns of a few terms, without those that have none."""
+        if 0 < len(self.vocabulary) <= _SMALL_VOCABULARY:
+            return [self._places[term] for term in terms if term in self._places]
         packed = Packed.of(list(filter(None, terms)))
         if self.buckets:
             return [abs(each) % self.buckets for each in self._hashes(packed).tolist()]
@@ -250,6 +254,10 @@ class Terms(abc.ABC):
     @unlocked_cached_property
     def _index(self) -> Index:
         return Index(Packed.from_arrow(self.vocabulary))
+
+    @unlocked_cached_property
+    def _places(self) -> dict[str, int]:
+        return {term: at for at, term in enumerate(self.vocabulary.to_pylist()) if term}
 
     def name_of(self, feature: int) -> str:
         if self.buckets:
