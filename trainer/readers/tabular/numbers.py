@@ -53,7 +53,8 @@ class Numeric:
             seen.numbers = len(block) - seen.empty
             if 2 * repeats[abs(scaled) > LARGE_SHIFT].sum() >= seen.numbers > 0:
                 seen.median = float(np.nanmedian(scaled[cells.codes]))
-        return SparseRows(*entries, 1)
+        offsets, columns, amounts = entries
+        return SparseRows(offsets, columns, amounts, 1)
 
     def encode_one(self, text: str, decimal: str, seen: BlockStats) -> Features | None:
         if (number := _plain_number(text, decimal)) is None:
@@ -182,7 +183,8 @@ class Vector:
 
 def at_most_one_each(columns: np.ndarray, width: int) -> SparseRows:
     """Return a one-hot row for each of `columns`, or an empty row where it is negative."""
-    return SparseRows(*single_entries(columns, None), width)
+    offsets, columns, ones = single_entries(columns, None)
+    return SparseRows(offsets, columns, ones, width)
 
 
 def _plain_number(text: str, decimal: str) -> float | None:

@@ -171,7 +171,8 @@ class TableReader(Reader):
 
     def exported_state(self) -> dict[str, Any]:
         """Return `state_dict`, with what else a program needs to encode rows by itself."""
-        state = self.state_dict() | {"decimal": self._spelling.decimal}
+        state = self.state_dict()
+        state["decimal"] = self._spelling.decimal
         items = [
             item for kind in ("numeric", "buckets", "vectors", "terms") for item in state[kind]
         ]
