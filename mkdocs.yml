@@ -43,6 +43,7 @@ nav:
       - how-to/experiments.md
       - how-to/resume.md
       - how-to/use-a-model.md
+      - how-to/export.md
       - how-to/fine-tuning.md
   - Reference:
       - reference/keys.md

@@ -86,6 +86,8 @@ def run_examples(cli, page):
     write_the_files_that_pages_name(cli.home)
     quick_start = "data=libsvm", "data.train=a9a", "hydra.run.dir=runs/a9a"
     cli(*quick_start, "trainer.max_epochs=1", folder=".")
+    if page.stem == "export":  # Its example opens what its commands write.
+        run_commands(cli, page)
     names = {"__name__": "__main__"}
     for block in examples(page):
         exec(compile(block, page.name, "exec"), names)

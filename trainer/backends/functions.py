@@ -138,9 +138,11 @@ class _Pairs(torch.autograd.Function):
 
 def sum_pairs(vectors: Tensor, scale: float, is_total: bool) -> tuple[Tensor, Tensor]:
     """Return `Backend.sum_pairs`, and each row's vectors laid end to end."""
-    if may_use_kernels(vectors):
+    has_kernel = may_use_kernels(vectors)
+    backend = backend_for(vectors) if has_kernel else TORCH
+    if has_kernel and torch.is_grad_enabled():
         return _Pairs.apply(vectors, scale, is_total)
-    return TORCH.sum_pairs(vectors, scale, is_total), vectors.flatten(1)
+    return backend.sum_pairs(vectors, scale, is_total), vectors.flatten(1)
 
 
 class _LogisticLoss(torch.autograd.Function):

@@ -145,4 +145,4 @@ def _choose_base(arguments: Arguments) -> tuple[str, list[str]]:
 
 def _is_inference(arguments: Arguments) -> bool:
     has_checkpoint = arguments.value("checkpoint") is not None
-    return has_checkpoint and arguments.value("mode") in ("evaluate", "predict")
+    return has_checkpoint and arguments.value("mode") in ("evaluate", "predict", "export")

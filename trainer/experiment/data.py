@@ -118,10 +118,10 @@ class Datasets:
             return SparseLoader(dataset, *order, data.layout, data.resident, drop_last)
         return self.reader.loader(dataset, data.batch_size, shuffle, self.seed, drop_last)
 
-    def read_with_kept(self, part: str, labelled: bool) -> tuple[Any, dict[str, Any]]:
+    def read_with_kept(self, part: str, labelled: bool, exact: bool) -> tuple[Any, dict[str, Any]]:
         """Read a part of the data, and with it the cells of the columns in `data.keep`."""
         if hasattr(self.reader, "read_with_kept") and self.reader.keep:
-            return self.reader.read_with_kept(self._source(part), labelled=labelled)
+            return self.reader.read_with_kept(self._source(part), labelled=labelled, exact=exact)
         return self.read(part, labelled), {}
 
     def size(self, name: str) -> int | list[int]:

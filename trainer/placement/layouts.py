@@ -97,11 +97,15 @@ class PaddedCsr:
     """
 
     layout, ndim = torch.sparse_csr, 2
-    is_cuda, is_sparse_csr, is_sparse = True, True, False
+    is_sparse_csr, is_sparse = True, False
 
     def __init__(self, parts: Csr) -> None:
         self.parts, self.device, self.dtype = parts, parts.values.device, parts.values.dtype
         self.shape = torch.Size([parts.offsets.shape[0] - 1, parts.width])
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.device.type == "cuda"
 
     def __len__(self) -> int:
         return self.shape[0]

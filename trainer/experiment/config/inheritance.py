@@ -80,14 +80,17 @@ def for_inference(composed: Plain, saved: Plain, given: Given) -> Plain:
 def needed_for_inference(saved: Plain, mode: str) -> Plain:
     """Keep what scoring needs of a saved config, which is neither the training data nor devices."""
     task = dict(saved["task"])
-    if mode == "predict":  # It computes no metric, so none needs trust.
+    if mode != "evaluate":  # It computes no metric, so none needs trust.
         task.pop("metrics", None)
+    data = saved["data"] | {"train": None, "val": None}
+    if mode == "export" and not isinstance(data.get("test"), Mapping):  # The file may be gone.
+        data["test"] = None
     return {
         "model": saved["model"],
         "task": task,
         "seed": saved["seed"],
         "place": None if _names_gpus(saved) else saved.get("place"),  # A table may fit no GPU.
-        "data": saved["data"] | {"train": None, "val": None},
+        "data": data,
         "trainer": {"precision": saved["trainer"]["precision"]},
     }
 

@@ -90,8 +90,8 @@ class Config:
     callbacks: dict[str, Any] = field(default_factory=dict)
     """Your callbacks, each a `_target_` under a name of its own."""
     trainer: Settings = field(default_factory=Settings)
-    mode: Literal["train", "evaluate", "predict", "inspect"] = "train"
-    """Or `evaluate`, `predict` or `inspect`, which use `checkpoint`."""
+    mode: Literal["train", "evaluate", "predict", "export", "inspect"] = "train"
+    """Or `evaluate`, `predict`, `export` or `inspect`, which use `checkpoint`."""
     device_ids: Any = None
     """GPUs in order, within `CUDA_VISIBLE_DEVICES`. `null` picks free ones; `[]` is the CPU."""
     gpus: Gpus = field(default_factory=Gpus)
@@ -119,6 +119,8 @@ class Config:
     """Paths to code of your own that a checkpoint may use."""
     top_labels: int | None = None
     """Limits `predictions.csv` to each row's best few labels."""
+    predictions: Literal["csv", "parquet"] = "csv"
+    """The format of what `mode=predict` writes: `csv` or `parquet`."""
     vars: dict[str, Any] = field(default_factory=dict)
     """Keys of your own, for interpolations such as `${vars.width}` and for a sweep's table."""
 
