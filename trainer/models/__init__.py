@@ -3,5 +3,6 @@
 from trainer.models.deep import DCN, DeepFM
 from trainer.models.fm import FactorizationMachine
 from trainer.models.mlp import MLP, Linear
+from trainer.models.two_tower import TwoTower
 
-__all__ = ["DCN", "MLP", "DeepFM", "FactorizationMachine", "Linear"]
+__all__ = ["DCN", "MLP", "DeepFM", "FactorizationMachine", "Linear", "TwoTower"]

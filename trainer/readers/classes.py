@@ -21,6 +21,7 @@ from trainer.readers.labels import (
     as_numbers,
     check_counts,
     choose_task,
+    class_finder,
     refuse_stray_rate,
     show,
 )
@@ -93,6 +94,27 @@ def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
             f"If they are amounts, {choose_task('values')}. {_AS_CLASSES}"
         )
     return classes
+
+
+def grown_classes(
+    classes: list[Any], labels: Labels, moved: np.ndarray | None, width: int
+) -> tuple[list[Any], np.ndarray]:
+    """Add the new ones among these label sets' labels. Also return where each old class now is.
+
+    `moved` and `width` say how the features have grown. Only its height tells a table of labels
+    from one of features, so where both heights agree, the classes move just as the features did.
+    """
+    number_of = class_finder(classes)
+    new = [each for each in fit_classes(labels, "sets") or () if number_of(str(each)) < 0]
+    joined, places = [*classes, *new], np.arange(len(classes))
+    if any(isinstance(each, str) for each in joined):
+        joined = list(map(str, joined))
+    if moved is not None and (len(moved), width) == (len(classes), len(joined)):
+        order = np.concatenate([moved, np.setdiff1d(np.arange(width), moved)]).argsort()
+        joined, places = [joined[number] for number in order], moved
+    if new:
+        log.info(f"{labels.name}: {len(joined):,} labels, up from {len(classes):,}.")
+    return joined, places
 
 
 def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:

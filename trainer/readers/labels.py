@@ -132,6 +132,12 @@ def class_numbers(labels: Labels, classes: list[Any]) -> np.ndarray:
         order = np.argsort(known)
         numbers = order[np.searchsorted(known[order][:-1], labels.values)]
         return np.where(known[numbers] == labels.values, numbers, -1)
+    texts, places = labels.as_texts()
+    return np.fromiter(map(class_finder(classes), texts), np.int64, len(texts))[places]
+
+
+def class_finder(classes: list[Any]) -> Callable[[str], int]:
+    """Return a function from a label's text to its index among the classes, or to -1."""
     exact = {str(name): number for number, name in enumerate(classes)}
     similar: dict[str, int] = {}
     for name, number in exact.items():
@@ -143,8 +149,7 @@ def class_numbers(labels: Labels, classes: list[Any]) -> np.ndarray:
             text = _text(float(text) + 0)
         return exact.get(text, similar.get(plain_label(text), -1))
 
-    texts, places = labels.as_texts()
-    return np.fromiter(map(number_of, texts), np.int64, len(texts))[places]
+    return number_of
 
 
 def plain_label(label: str) -> str:

@@ -69,6 +69,7 @@ class SparseLoader(OrderedLoader):
         if not self.devices or len(set(self.devices)) < len(self.devices):
             raise PlacementError(f"device={device} must name at least one device, each once")
         self.resident_bytes: dict[torch.device, int] = {}
+        self.has_sparse_labels = False  # Whether label sets come as CSR. The trainer sets it.
         self._is_on_host = False
 
     def place(self, devices: Sequence[torch.device], rank: int = 0, ranks: int = 1) -> None:
@@ -162,7 +163,8 @@ class SparseLoader(OrderedLoader):
     def _as_batch(self, gathered: list[Any]) -> Any:
         data, count = self.dataset, len(self.devices)
         parts = [_tensor(each, self.layout) for each in gathered[:count]]
-        others = [_tensor(each, "dense") for each in gathered[count:]]
+        of_labels = "csr" if self.has_sparse_labels else "dense"
+        others = [_tensor(each, of_labels) for each in gathered[count:]]
         x = Shards(parts) if self.is_sharded else parts[0]
         y = None if data.stored_targets is None else others.pop(0)
         if data.stored_extras:

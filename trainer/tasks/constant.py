@@ -3,8 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.sparse
 
 from trainer.tasks.base import Task
+from trainer.tasks.retrieval import Retrieval
 from trainer.tasks.supervised import Classification, Multilabel, Regression
 
 _MOST_CLASSES = 1 << 25
@@ -19,6 +21,8 @@ class Targets(NamedTuple):
 
 def best_outputs(task: Task, train: Targets, outputs: int) -> np.ndarray | None:
     """Return the best constant logits or values for a bundled task, one for each output."""
+    if type(task) is Retrieval:
+        return _label_biases(train, outputs)
     if (targets := _usable(task, train)) is None:
         return None
     if isinstance(task, Regression):
@@ -32,6 +36,17 @@ def best_outputs(task: Task, train: Targets, outputs: int) -> np.ndarray | None:
         logs = np.log(probabilities)
         best = logs[1:] - logs[0] if outputs == 1 else logs - logs.mean()
     return best if best.shape == (outputs,) else None
+
+
+def _label_biases(train: Targets, labels: int) -> np.ndarray | None:
+    """Return a column of the labels' log frequencies. A label that is added later gets their mean."""
+    if not scipy.sparse.issparse(train.values) or train.values.shape[1] != labels:
+        return None
+    weights = train.weights
+    if weights is not None and weights.any():
+        weights = weights / weights[weights > 0].mean()
+    logs = np.log(class_totals(train.values, weights, labels)[0].astype(np.float64) + _PRIOR)
+    return (logs - logs.mean())[:, None]
 
 
 def loss_of_best(task: Task, train: Targets, scored: Targets) -> float | None:

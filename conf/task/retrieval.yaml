@@ -1,0 +1,2 @@
+_target_: trainer.tasks.Retrieval
+seed: ${seed}
