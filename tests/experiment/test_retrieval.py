@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support import manual
+from tests.support.command import ROOT
 from trainer import load_model
 from trainer.errors import ConfigError, DataError
 
@@ -132,3 +134,33 @@ def test_sharded_tables_give_the_same_run_and_grow(cli):
     last = f"checkpoint={sharded.folder}/checkpoints/last.pt"
     grown = cli(last, "data.train=b.csv", *STILL, *shared).joined_weights()["labels.weight"]
     assert len(grown) == 17 and grown[:12].equal(sharded.joined_weights()["labels.weight"])
+
+
+@pytest.mark.slow
+def test_the_page_on_many_labels(cli):
+    manual.run_commands(cli, ROOT / "docs/how-to/many-labels.md", limit="trainer.max_epochs=4")
+    rows = (cli.home / "new-tags.txt").read_text().splitlines()
+    lines = (cli.home / "runs/tagged/predictions.csv").read_text().splitlines()[1:]
+    pairs = zip(rows, lines, strict=True)
+    assert np.mean([line.split(",")[0] in row.split()[0].split(",") for row, line in pairs]) > 0.9
+
+
+@pytest.mark.slow
+def test_the_page_on_recommending(cli):
+    page = ROOT / "docs/how-to/recommend.md"
+    manual.run_commands(cli, page, limit="trainer.max_epochs=6")
+    exec(manual.examples(page)[1], {})
+    model = load_model("runs/plays-tuesday")
+    assert set(model.top([{"user": 5}], k=15).labels[0]) == {f"song{n}" for n in range(1, 60, 4)}
+    biases = model.model.biases.weight.flatten()
+    assert model.predict([{"user": 12345}]) == model.classes[biases.argmax()]
+
+
+@pytest.mark.parametrize("name", ["many_labels", "movielens"])
+def test_the_shipped_experiments_learn(cli, name):
+    (folder := cli.home / name).mkdir()
+    for part in ("train", "test"):
+        write_plays(folder / f"{part}.csv")
+        (folder / f"{part}.txt").write_text("".join(f"{n} {n}:1\n" for n in range(12)))
+    run = cli(f"experiment={name}", f"data_dir={cli.home}", "task.k=4")
+    assert run.metrics["test"]["recall_at_4"] > 0.9

@@ -49,8 +49,8 @@ class TwoTower(Bundled):
     """Scores each label by the cosine between its vector and the row's, for `task=retrieval`.
 
     A row's vector is the sum of its features' vectors, of `width` numbers each, after `dropout`.
-    A logit is `scale` times the cosine, plus the label's bias. A higher scale fits the training
-    rows more closely.
+    A logit is `scale` times the cosine, plus the label's bias. The default scale suits noisy
+    labels, such as a user's next item. Where the features tell the label well, try 10 or 20.
     """
 
     def __init__(
@@ -58,7 +58,7 @@ class TwoTower(Bundled):
         in_features: int,
         out_features: int,
         width: int = 128,
-        scale: float = 8.0,
+        scale: float = 5.0,
         dropout: float = 0.0,
     ) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ from trainer.tasks.retrieval import Ranked
 def ranked_columns(
     batches: Iterable[Ranked], classes: Sequence[Any] | None
 ) -> Iterator[dict[str, Any]]:
-    """Yield each batch's columns: the best label as `prediction`, then each rank's label and score."""
+    """Yield each batch's columns: the best label as `prediction`, then labels and their scores."""
     names = None if classes is None else np.array(classes, object)
     for ranked in batches:
         numbers, scores = ranked.labels.T.numpy(), ranked.scores.float().T.numpy()

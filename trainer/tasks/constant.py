@@ -39,7 +39,7 @@ def best_outputs(task: Task, train: Targets, outputs: int) -> np.ndarray | None:
 
 
 def _label_biases(train: Targets, labels: int) -> np.ndarray | None:
-    """Return a column of the labels' log frequencies. A label that is added later gets their mean."""
+    """Return a column of the labels' log frequencies. They are centred, as a later label gets 0."""
     if not scipy.sparse.issparse(train.values) or train.values.shape[1] != labels:
         return None
     weights = train.weights

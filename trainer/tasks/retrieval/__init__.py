@@ -1,4 +1,4 @@
-"""Choosing among very many labels: a sampled loss for training, and an exact search for the rest."""
+"""Choosing among very many labels: a sampled loss to train, and an exact search to rank."""
 
 from trainer.tasks.retrieval.search import Ranked
 from trainer.tasks.retrieval.task import Retrieval

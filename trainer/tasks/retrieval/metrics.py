@@ -1,4 +1,4 @@
-"""Metrics of each row's best labels. `hits` marks the true ones, in the shape of `ranked.labels`."""
+"""Metrics of each row's best labels. `hits` marks the true ones among `ranked.labels`."""
 
 import torch
 from torch import Tensor

@@ -44,7 +44,7 @@ def search(
 
 
 def rule_out(logits: Tensor, rows: Tensor, labels: Tensor, scored: Tensor) -> None:
-    """Set to -inf the logits of those pairs of a row and a label that are among the sorted `scored`."""
+    """Set these pairs of a row and a label to -inf, in the logits of the sorted labels `scored`."""
     places = torch.searchsorted(scored, labels.long()).clamp(max=len(scored) - 1)
     # Adding zero for the other pairs spares the host the wait that a mask would cost on a GPU.
     penalties = torch.where(scored[places] == labels, -torch.inf, 0).to(logits.dtype)

@@ -19,8 +19,6 @@ from trainer.tasks.retrieval.sampling import Sampler
 from trainer.tasks.retrieval.search import Ranked, rule_out, search
 from trainer.tasks.supervised import row_weights
 
-_POWER = 0.5  # Of a label's count. Below 1, so that rare labels are drawn too.
-
 
 class Retrieval(Task):
     """Softmax cross-entropy over very many labels, of which each row has one or several.
@@ -56,7 +54,8 @@ class Retrieval(Task):
             return
         if not targets.count_nonzero():
             raise DataError("no training row has a label; task=retrieval needs labelled rows")
-        self._sampler = Sampler(((targets != 0).sum(axis=0) + 1.0) ** _POWER, self.negatives)
+        # With one row more each, even a label that these rows lack is drawn now and then.
+        self._sampler = Sampler((targets != 0).sum(axis=0) + 1.0, self.negatives)
 
     def step(self, model: nn.Module, batch: Any) -> StepOutput:
         if not isinstance(batch, tuple | list | Batch) or len(batch) != 2:
