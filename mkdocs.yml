@@ -35,6 +35,8 @@ nav:
       - how-to/several-gpus.md
       - how-to/data-files.md
       - how-to/clicks.md
+      - how-to/many-labels.md
+      - how-to/recommend.md
       - how-to/own-model.md
       - how-to/tasks.md
       - how-to/callbacks.md

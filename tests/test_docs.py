@@ -24,6 +24,7 @@ from trainer.experiment.config import schema
 from trainer.experiment.config.inheritance import flatten
 
 HAVE_OWN_TESTS = "tutorial", "how-to/fine-tuning", "how-to/clicks", "how-to/shared-machine"
+HAVE_OWN_TESTS += "how-to/many-labels", "how-to/recommend"
 SELF_CONTAINED = [page for page in PAGES if name_of(page) not in HAVE_OWN_TESTS]
 
 

@@ -23,7 +23,7 @@ from trainer.placement import tensors_in
 from trainer.reporting.predictions import prediction_columns, with_kept
 from trainer.reporting.tables import show_table, write_columns, write_parquet
 from trainer.sparse import SparseDataset
-from trainer.tasks import Task
+from trainer.tasks import Retrieval, Task
 
 log = logging.getLogger("trainer")
 _FEATURES_SHOWN = 20
@@ -49,6 +49,8 @@ def predict(job: Job) -> Outcome:
     test, kept = data.read_with_kept("test", labelled, exact=kind == "parquet")
     _tell_of(test, data)
     loader = data.loader(test)
+    if isinstance(trainer.task, Retrieval):
+        trainer.task.k = job.config.top_labels or trainer.task.k
     blocks = prediction_columns(
         trainer.predict_batches(loader), trainer.task, data.reader.classes, job.config.top_labels
     )

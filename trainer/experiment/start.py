@@ -9,6 +9,7 @@ from torch import nn
 
 from trainer.checkpoint.growth import Growth
 from trainer.errors import CheckpointError, ConfigError
+from trainer.experiment.config import components
 from trainer.experiment.config.resolve import Origin, encoding_to_keep
 from trainer.experiment.data import Datasets, summary
 from trainer.experiment.job import Job
@@ -69,7 +70,7 @@ def prepare(job: Job) -> Start:
     if start.growth and (
         why := start.growth.obstacle(checkpoint["model"], start.model.state_dict())
     ):
-        news = f"the data has {start.growth.width - len(start.growth.moved):,} new features"
+        news = f"the data has {start.growth.news}"
         if config.data.grow:
             raise CheckpointError(f"{news}, but data.grow cannot give them to the model: {why}.")
         log.info(f"Though {news}, the model gets no rows for them, as {why}.")
@@ -86,6 +87,9 @@ def _read_and_build(job: Job, encoding: Mapping[str, Any] | None, grow: bool | N
     """Read the data and build the model. A `grow` of None grows it if the data sets its width."""
     config, data = job.config, Datasets(job.config)
     wanted, reader = wanted_sizes(config.model), data.reader
+    if grow is not False and "out_features" in wanted:
+        task = components.locate(config.task, "task")
+        reader.grows_labels = getattr(task, "has_label_table", False)
     if grow is None:
         grow = (
             encoding is not None and reader.can_grow and bool({"in_features", "fields"} & {*wanted})
@@ -97,15 +101,13 @@ def _read_and_build(job: Job, encoding: Mapping[str, Any] | None, grow: bool | N
     kind = config.data.reader["_target_"].rpartition(".")[2].removesuffix("Reader").lower()
     log.info(f"Data ({kind}): {', '.join(summary(*each) for each in datasets.items())}.")
 
-    has_grown = grow and reader.moved is not None and reader.width > len(reader.moved)
     sizes = {name: data.size(name) for name in wanted}
     ranks = len(job.plan) if config.shard else None
     home = CPU if config.place else job.devices[0]  # Placed, only the host ever holds it all.
     if config.simulate != "shapes":  # Then the weights take no memory, and the report says more.
         require_memory(config.model, sizes, config.optimizer, home, ranks)
     model = build_model(config.model, sizes, config.shard)
-    growth = Growth(reader.moved, reader.width) if has_grown else None
-    return Start(data, datasets, sizes, model, growth)
+    return Start(data, datasets, sizes, model, Growth.of(reader))
 
 
 def _require_same_classes(old: list[Any] | None, new: list[Any] | None) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import os
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,7 @@ from trainer.experiment.config.schema import Config, parse, shipped_targets
 from trainer.experiment.config.stored import stored_config
 from trainer.experiment.data import make_reader
 from trainer.experiment.models import build_model
+from trainer.experiment.top import Top, TopLabels
 from trainer.loop.loaders import in_order_of_rows, without_repeats
 from trainer.loop.snapshot import Snapshot, weights_of
 from trainer.placement import DeviceLike, DeviceMixin, concrete, device_guard, place, to_device
@@ -30,7 +32,7 @@ from trainer.readers import TorchData
 from trainer.reporting.predictions import labels_for
 from trainer.sparse import SparseDataset, SparseLoader
 from trainer.sparse.order import OrderedLoader
-from trainer.tasks import Task
+from trainer.tasks import Retrieval, Task
 
 
 class TrainedModel(DeviceMixin):
@@ -59,6 +61,8 @@ class TrainedModel(DeviceMixin):
 
     def predict(self, rows: Any) -> Any:
         """Return one of the training file's own labels for each row, or a list for label sets."""
+        if isinstance(self.task, Retrieval):
+            return np.array([labels[0] for labels in self.top(rows, k=1).labels])
         parts = [labels_for(scores, self.task, self.classes) for scores in self._scores(rows)]
         if self.task.labels == "sets" and all(isinstance(part, list) for part in parts):
             return [labels for part in parts for labels in part]
@@ -80,6 +84,18 @@ class TrainedModel(DeviceMixin):
             "values": np.array(found.values, np.float32),
         }
 
+    def top(self, rows: Any, k: int = 10, exclude: Iterable[Any] | None = None) -> Top:
+        """Return each row's `k` best labels and their scores, after `task=retrieval`.
+
+        `exclude` has a list for each row, of labels that it must not get.
+        """
+        with device_guard(self.device):
+            return self._top_labels(self._batches(rows), self.device, k, exclude)
+
+    @functools.cached_property
+    def _top_labels(self) -> TopLabels:
+        return TopLabels(self.model, self.task, self.classes)
+
     @torch.no_grad()
     def _load_kernels(self) -> None:
         """Load the kernels from the disk now, so that the first request does not wait for them."""
@@ -90,11 +106,12 @@ class TrainedModel(DeviceMixin):
     def _scores(self, rows: Any) -> Iterator[Tensor]:
         # Inference mode is quicker, but a user's model might keep tensors that it could not train.
         without_gradients = torch.inference_mode if self._is_bundled else torch.no_grad
-        device = self.device
+        device, task = self.device, self.task
+        score = task.score_all if isinstance(task, Retrieval) else task.predict
         with contextlib.nullcontext() if device == CPU else device_guard(device):
             for x in self._batches(rows):
                 with without_gradients():
-                    scores = self.task.predict(self.model, x).cpu()
+                    scores = score(self.model, x).cpu()
                 yield scores
 
     def _batches(self, rows: Any) -> Iterable[Any]:

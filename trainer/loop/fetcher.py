@@ -61,6 +61,8 @@ class DataFetcher:
         self._rewound_state: dict[str, Any] | None = None
 
         task = strategy.module.task
+        if isinstance(loader, SparseLoader):
+            loader.has_sparse_labels = task.has_label_table
         task_splits = task.defines_split and len(strategy.places) > 1
         self.splitter = Splitter(task.split_batch if task_splits else None)
         # Our own loaders build only this process's rows, unless the task wants to choose them.

@@ -14,7 +14,7 @@ from trainer import migrate
 from trainer.batches import GROUP, METRIC_GROUP, WEIGHT
 from trainer.errors import CheckpointError, ConfigError, DataError, suggest
 from trainer.readers import options
-from trainer.readers.classes import fit_classes, stated_classes
+from trainer.readers.classes import fit_classes, grown_classes, stated_classes
 from trainer.readers.columns import drop_columns, hash_columns, report_dropped
 from trainer.readers.companions import add_companions
 from trainer.readers.files import describe
@@ -77,6 +77,8 @@ class Reader(abc.ABC):
         self.left_out: list[str] = []  # Held-out files that the training glob took in.
         self.parses_label_lists = True  # Whether a cell such as ('a', 'b') is read as Python's.
         self.moved: np.ndarray | None = None  # After growing: where each earlier feature now is.
+        self.grows_labels = False  # Whether `fit_like` adds new labels to the classes.
+        self.moved_labels: np.ndarray | None = None  # If it did: where each earlier one now is.
         self.has_new_labels = False  # After `fit_like`: whether the outputs get a new meaning.
         self._stated_classes = stated_classes(classes, labels)
 
@@ -122,6 +124,9 @@ class Reader(abc.ABC):
             rows, labels = self._read_growing(files, cached)
         else:
             rows, labels = self._read_further(files)
+        if self.grows_labels and self.classes and not self._stated_classes:
+            grown = grown_classes(self.classes, labels, self.moved, self.width)
+            self.classes, self.moved_labels = grown
         self.has_new_labels = state["labels"] != self.labels or self._has_other_classes(labels)
         if self.has_new_labels:
             self.classes = self._stated_classes or fit_classes(labels, self.labels)

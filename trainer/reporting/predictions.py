@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from trainer.errors import ConfigError
-from trainer.tasks import Classification, ModelLoss, Multilabel, Task
+from trainer.reporting.ranked import ranked_columns
+from trainer.tasks import Classification, ModelLoss, Multilabel, Retrieval, Task
 
 log = logging.getLogger("trainer")
 MANY_CLASSES = 1000
@@ -40,6 +41,9 @@ def prediction_columns(
     batches: Iterable[Any], task: Task, classes: Sequence[Any] | None, top: int | None = None
 ) -> Iterator[dict[str, Any]]:
     """Yield the columns of predictions.csv, for many batches at a time."""
+    if isinstance(task, Retrieval):
+        yield from ranked_columns(batches, classes)
+        return
     for position, scores in enumerate(_joined(batches, task)):
         columns = _columns(scores, task, classes, top)
         if position == 0:

@@ -43,6 +43,7 @@ class Task(nn.Module):
         splittable: False if rows depend on each other, as the nodes of one graph do.
         labels: How a file's labels are read: `classes`, `sets`, `values` or `grades`.
         takes_pairs: True if every batch is `(inputs, targets)`, and never a list of two rows.
+        has_label_table: True if label sets must stay sparse, and further training may add labels.
         trainer_step: The steps that the weights have had in this run. The trainer sets it.
         trainer_epoch: The epochs that they have finished, likewise.
     """
@@ -50,6 +51,7 @@ class Task(nn.Module):
     splittable = True
     labels = "classes"
     takes_pairs = False
+    has_label_table = False
     trainer_step = 0
     trainer_epoch = 0
     has_gathered = False  # If it has, its batches cannot be cut into micro-batches.
