@@ -103,6 +103,7 @@ def by_hand(batches, rank):
 
 
 def dense(rank):
+    torch.manual_seed(0)  # Both ranks need the same batch.
     batch = torch.randn(DEEP_BATCH, DEEP[0]), torch.randint(2, (DEEP_BATCH,))
     batches = [batch] * (WARM_UP + STEPS)
     options = {"strategy": "ddp", "optimizer": lambda params: torch.optim.SGD(params, lr=0.01)}

@@ -225,7 +225,7 @@ class Backward:
             loss_sum.backward(self._seed(loss_sum, divisor))
         else:  # Past `backward`'s checks of its arguments, which take another tenth.
             start = (loss_sum,), (self._seed(loss_sum, divisor),)
-            options = {"allow_unreachable": True, "accumulate_grad": True}
+            options: Any = {"allow_unreachable": True, "accumulate_grad": True}
             torch.autograd._engine_run_backward(*start, False, False, (), **options)
 
     def _seed(self, loss_sum: Tensor, divisor: float) -> Tensor:
