@@ -187,15 +187,16 @@ def test_kept_identifiers_are_exact_in_parquet(cli):
     kept = {
         "big": pa.array([2**63 - 1, 2**53 + 1, None, -7] * 10),
         "code": pa.array(["007", " =1+1 ", "-a", 'x,"y"\n'] * 10),
+        "name": pa.array(["a", None, "", "a"] * 10),
         "at": pa.array([1, 2, 3, 10**18 + 1] * 10, pa.timestamp("ns", "UTC")),
     }
     pq.write_table(pa.table(pa.table(frame).to_pydict() | kept), "later.parquet")
     run = cli(*TABLE, ROLES).folder
     predict = "mode=predict", f"checkpoint={run}", "predictions=parquet"
-    folder = cli(*predict, "data.test=later.parquet", "data.keep=[big,code,at]").folder
+    folder = cli(*predict, "data.test=later.parquet", "data.keep=[big,code,name,at]").folder
     found = pq.read_table(folder / "predictions.parquet")
     assert found.column_names == ["prediction", "score_1", *kept]
-    assert found["code"].to_pylist() == kept["code"].to_pylist()
+    assert all(found[name].to_pylist() == kept[name].to_pylist() for name in ("code", "name"))
     assert all(found[name].combine_chunks().equals(kept[name]) for name in ("big", "at"))
     np.testing.assert_allclose(found["score_1"], load_model(run).scores(frame), atol=1e-6)
 

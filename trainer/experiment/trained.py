@@ -106,12 +106,11 @@ class TrainedModel(DeviceMixin):
     def _scores(self, rows: Any) -> Iterator[Tensor]:
         # Inference mode is quicker, but a user's model might keep tensors that it could not train.
         without_gradients = torch.inference_mode if self._is_bundled else torch.no_grad
-        device, task = self.device, self.task
-        score = task.score_all if isinstance(task, Retrieval) else task.predict
+        device = self.device
         with contextlib.nullcontext() if device == CPU else device_guard(device):
             for x in self._batches(rows):
                 with without_gradients():
-                    scores = score(self.model, x).cpu()
+                    scores = self.task.score_all(self.model, x).cpu()
                 yield scores
 
     def _batches(self, rows: Any) -> Iterable[Any]:

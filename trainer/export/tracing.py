@@ -52,16 +52,12 @@ class Scorer(nn.Module):
             batch = TracedBatch(Csr(inputs[0], inputs[1], inputs[2], self.width), self.layout)
             batch = batch.to_dense() if self.is_dense else batch
         with _keeping_free(inputs, self.model):
-            return self._predict(batch)
+            return self.task.score_all(self.model, batch)
 
     def scores(self, batch: Any) -> Any:
         """Score a batch as the run does, with real sparse tensors and the back end's kernels."""
         is_densified = self.is_sparse and self.is_dense
-        return self._predict(batch.to_dense() if is_densified else batch)
-
-    def _predict(self, batch: Any) -> Any:
-        # A task whose `predict` keeps only the best labels gives all scores by `score_all`.
-        return getattr(self.task, "score_all", self.task.predict)(self.model, batch)
+        return self.task.score_all(self.model, batch.to_dense() if is_densified else batch)
 
 
 def trace(scorer: Scorer, example: Any) -> ExportedProgram:

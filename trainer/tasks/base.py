@@ -111,3 +111,7 @@ class Task(nn.Module):
                 f"{type(self).__name__}.step gives no predictions; put them in its StepOutput"
             )
         return self.scores(predictions)
+
+    def score_all(self, model: nn.Module, batch: Any) -> Any:
+        """Return what `load_model` and an export give. It is more if `predict` keeps the best."""
+        return self.predict(model, batch)

@@ -50,10 +50,11 @@ class Cells(NamedTuple):
 def coded(column: Any) -> Coded:
     """Dictionary-encode a column of any Arrow type. Equal lists and records are not merged."""
     whole = _plain(column)
-    if pa.types.is_string(whole.type) or pa.types.is_large_string(whole.type):
+    is_text = pa.types.is_string(whole.type) or pa.types.is_large_string(whole.type)
+    if is_text and not whole.null_count:
         if len(whole) > 1:  # A served row needs no kernel.
-            return distinct_texts(whole.fill_null("") if whole.null_count else whole)
-    elif pa.types.is_primitive(whole.type) and whole.null_count < len(whole):
+            return distinct_texts(whole)
+    elif (is_text or pa.types.is_primitive(whole.type)) and whole.null_count < len(whole):
         encoded = whole.dictionary_encode("encode")
         return encoded.dictionary, encoded.indices.to_numpy()
     return whole, np.arange(len(whole), dtype=np.int32)

@@ -25,7 +25,7 @@ from trainer.readers.tabular.encoding import Encoding, Options
 from trainer.readers.tabular.roles import Roles
 from trainer.readers.tabular.sources import has_named_columns, read_rows
 from trainer.readers.tabular.terms import LIST_SEPARATORS
-from trainer.readers.tabular.texts import Spelling
+from trainer.readers.tabular.texts import Spelling, Texts
 from trainer.sparse import SparseDataset, SparseRows
 
 log = logging.getLogger("trainer")
@@ -361,8 +361,14 @@ def _kept(blocks: list[Cells], exact: bool) -> pa.ChunkedArray:
     kinds = {texts.values.type for texts, _ in blocks if texts.values.null_count < len(texts)}
     if exact and len(kinds) == 1 and (kind := kinds.pop()) not in (pa.string(), pa.large_string()):
         return pa.chunked_array([texts.values.cast(kind).take(at) for texts, at in blocks])
-    arrays = [(t.array if exact else pc.utf8_trim_whitespace(t.array), at) for t, at in blocks]
-    return pa.chunked_array([array.cast(pa.large_string()).take(at) for array, at in arrays])
+
+    def as_text(texts: Texts) -> pa.Array:
+        array = texts.array.cast(pa.large_string())
+        if exact:
+            return pc.if_else(texts.values.is_null(), None, array)
+        return pc.utf8_trim_whitespace(array)
+
+    return pa.chunked_array([as_text(texts).take(at) for texts, at in blocks])
 
 
 def _codec(encoding: Any) -> str:

@@ -35,7 +35,7 @@ from trainer.sparse import SparseRows
 log = logging.getLogger("trainer")
 
 UNCACHED_BYTES = 1 << 18  # Smaller files are parsed as quickly as the cache would find them.
-_REVISION = 4  # Part of the cache key: raise it when a file would be parsed or encoded otherwise.
+_REVISION = 5  # Part of the cache key: raise it when a file would be parsed or encoded otherwise.
 _ENCODED = {"offsets": "int64", "columns": "int32", "values": "float32", "state": "uint8"}
 
 
