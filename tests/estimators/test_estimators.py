@@ -323,3 +323,32 @@ def test_bad_rows_are_refused():
         fitted.predict(np.ones((3, fitted.model_.reader.width)))
     with pytest.raises(DataError, match="no column 'age'"):
         fitted.predict(frame.drop(columns="age"))
+    with pytest.raises(DataError, match="X has 2 columns named 'age'"):
+        Classifier().fit(pd.concat([frame, frame.age], axis=1), y)
+    with pytest.raises(ConfigError, match="'town' fits no column of X,"):
+        Classifier(roles={"town": "id"}).fit(frame, y)
+
+
+@pytest.mark.parametrize("kind", ["pandas", "polars", "arrow"])
+def test_numbered_categories_are_no_amounts_unless_a_role_says_so(kind):
+    codes = np.random.default_rng(0).integers(50, size=1500)
+    frame = {
+        "pandas": pd.DataFrame({"shop": pd.Categorical(codes)}),
+        "polars": pl.DataFrame({"shop": pl.Series(codes.astype(str), dtype=pl.Categorical)}),
+        "arrow": pa.table({"shop": pa.array(codes).dictionary_encode()}),
+    }[kind]
+    assert Classifier(options=SHORT).fit(frame, codes % 2).score(frame, codes % 2) == 1
+    as_amounts = Classifier(roles={"s*": "numeric"}, options=SHORT).fit(frame, codes % 2)
+    assert as_amounts.model_.reader.width == 1
+
+
+def test_fit_takes_dicts_and_a_random_state():
+    frame, y = clicks()
+    found = [
+        Classifier(roles=ROLES, options=SHORT, random_state=np.random.RandomState(seed))
+        .fit(rows, y)
+        .predict_proba(frame)
+        for rows, seed in ((frame, 1), (frame.to_dict("records"), 1), (frame, 2))
+    ]
+    assert_array_equal(found[0], found[1])
+    assert not np.array_equal(found[0], found[2])

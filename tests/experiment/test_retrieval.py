@@ -1,9 +1,12 @@
 """task=retrieval through the command, from a log of plays to tomorrow's items and served lists."""
 
+import pickle
 import random
+import unicodedata
 
 import numpy as np
 import pytest
+import scipy.sparse
 import torch
 
 from tests.support import manual
@@ -68,7 +71,12 @@ def test_exclude_takes_any_spelling_of_a_label_and_refuses_what_is_not_a_list_fo
     seen = [str(labels[0]), float(labels[1]), np.int64(labels[2])]
     assert model.top(USERS[:1], k=2, exclude=[seen]).labels == [labels[3:]]
     assert model.top(USERS[:1], 2, torch.tensor([labels[:3]])).labels == [labels[3:]]
-    for exclude in ([[1]], [[1]] * 3, [1, 2], ["12", "3"], [[[1]], []]):
+    again = pickle.loads(pickle.dumps(model))
+    assert again.top(USERS[0], np.int64(2), [seen]).labels == [labels[3:]]
+    with pytest.raises(DataError, match="list of dicts"):
+        model.top([0, 2])
+    matrix = scipy.sparse.csr_array(np.eye(2, 12))
+    for exclude in ([[1]], [[1]] * 3, [1, 2], ["12", "3"], [[[1]], []], matrix):
         with pytest.raises(DataError, match="for each row"):
             model.top(USERS[:2], exclude=exclude)
     with pytest.raises(ConfigError, match="k is 0"):
@@ -78,6 +86,87 @@ def test_exclude_takes_any_spelling_of_a_label_and_refuses_what_is_not_a_list_fo
 def test_a_label_that_training_never_saw_counts_as_missed(cli):
     (cli.home / "test.csv").write_text("user,item\n0,song3\n0,new\n")
     assert train(cli, "data.test=test.csv").metrics["test"]["recall_at_10"] == 0.5
+
+
+def write_items(path, items):
+    """Each item has a user of its own."""
+    path.write_text("user,item\n" + "".join(f'"u{item}","{item}"\n' for item in items * 8), "utf-8")
+    return path
+
+
+@pytest.mark.parametrize(
+    "old, new",
+    [
+        (["aB3x", "It", "true"], ["Ab3X", "IT", "1"]),
+        (["12e3", "x", "REC"], ["12000", "0e1", "[REC]"]),
+        (["1", "7", "12"], ["007", "(1)", "[7]"]),
+    ],
+)
+def test_an_item_that_is_spelled_much_like_another_is_another(cli, old, new):
+    first = cli(*PLAYS, *SMALL, f"data.train={write_items(cli.home / 'a.csv', old)}")
+    write_items(cli.home / "b.csv", new)
+    scored = cli("mode=evaluate", f"checkpoint={first.folder}", "data.test=b.csv")
+    assert scored.metrics["test"]["recall_at_10"] == 0
+    assert len(load_model(first.folder).top([{"user": "u1"}], exclude=[new]).labels[0]) == 3
+    second = cli(f"checkpoint={first.folder}", "data.train=b.csv", *STILL)
+    assert sorted(load_model(second.folder).classes) == sorted(old + new)
+
+
+def test_items_are_excluded_as_the_log_spells_them(cli):
+    items = [unicodedata.normalize("NFD", "Amélie"), "[REC]", "Up"]
+    write_items(cli.home / "a.csv", items)
+    model = load_model(cli(*PLAYS, *SMALL, "data.train=a.csv").folder)
+    assert model.top([{"user": "uUp"}], exclude=[items[:2]]).labels == [["Up"]]
+
+
+@pytest.mark.parametrize("cells", [["[a, b]", "[c]"], ["[a, b]", "c"], ["['a']", "b,c"]])
+def test_a_cell_may_be_a_printed_list_of_items(cli, cells):
+    run = cli(*PLAYS, *SMALL, f"data.train={write_items(cli.home / 'a.csv', cells)}")
+    assert load_model(run.folder).classes == ["a", "b", "c"]
+
+
+def test_one_code_among_numbers_is_an_item(cli):
+    log = write_plays(cli.home / "a.csv", name="{}")
+    log.write_text(log.read_text() + "0,034545104X\n")
+    first = cli(*PLAYS, *SMALL, "data.train=a.csv")
+    second = cli(f"checkpoint={first.folder}", "data.train=a.csv", *STILL)
+    assert "034545104X" in load_model(second.folder).classes
+
+
+def test_stated_classes_say_which_labels_are_added(cli):
+    first = train(cli, "data.classes=[0,1,2]", name="{}", items=range(3))
+    write_plays(cli.home / "b.csv", name="{}", items=range(5))
+    further = f"checkpoint={first.folder}", "data.train=b.csv", *STILL
+    assert load_model(cli(*further, "data.classes=[9,3,1]").folder).classes == [0, 1, 2, 9, 3]
+    assert load_model(cli(*further, "data.classes=null").folder).classes == [0, 1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+def test_two_towers_serve_other_tasks_too(cli, task):
+    log = write_plays(cli.home / "a.csv", items=range(3))
+    run = cli(*PLAYS[:3], "model=two_tower", f"task={task}", f"data.train={log}")
+    assert run.metrics["val"]["loss"] < 0.2
+
+
+def adagrads_sums(run):
+    state = torch.load(run.folder / "checkpoints/last.pt", weights_only=True)["optimizer"]["state"]
+    return [each["sum"] for each in state.values()]
+
+
+def test_growth_keeps_the_optimizers_state_where_the_tables_are_equally_high(cli):
+    for name, users, items in (("a", 4, 6), ("b", 6, 8)):
+        rows = [f"u{n % users},d{n % 2},song{n % items}\n" for n in range(240)]
+        (cli.home / name).write_text("user,day,item\n" + "".join(rows))
+    roles = "data.roles={user:categorical,day:id}"
+    first = cli(*PLAYS, *SMALL, roles, "data.train=a")
+    one_step = "optimizer.lr=0", "trainer.max_steps=1"
+    second = cli(f"checkpoint={first.folder}/checkpoints/last.pt", "data.train=b", *one_step)
+    before, after = (load_model(run.folder / "checkpoints/last.pt") for run in (first, second))
+    places = [after.classes.index(label) for label in before.classes]
+    assert places != list(range(6))
+    assert after.model.labels.weight[places].equal(before.model.labels.weight)
+    old, new = (adagrads_sums(run)[1] for run in (first, second))
+    assert (new[places] >= old).all() and not (new[:6] >= old).all()
 
 
 def test_a_resume_is_exact(cli):

@@ -1,5 +1,8 @@
 """The exported files, in ONNX Runtime and in torch, beside the model that they came from."""
 
+import zipfile
+from pathlib import Path
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -34,6 +37,9 @@ def export(folder, model, task, layout="csr"):
 def assert_agreement(folder, model, task, layout):
     session = onnxruntime.InferenceSession(folder / "model.onnx")
     program = torch.export.load(folder / "model.pt2").module()
+    with zipfile.ZipFile(folder / "model.pt2") as archive:
+        contents = [*map(archive.read, archive.namelist()), (folder / "model.onnx").read_bytes()]
+    assert not any(str(Path(models.__file__).parents[2]).encode() in each for each in contents)
     single = scipy.sparse.csr_array(np.eye(1, WIDTH, 4, np.float32))
     for x in (single, matrix(1), matrix(1, 0), matrix(3, 0), matrix(5, 1), matrix(3000, 0.05)):
         parts = x.indptr.astype(np.int64), x.indices.astype(np.int64), x.data

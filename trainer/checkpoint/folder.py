@@ -100,8 +100,8 @@ class Checkpoints:
     def require_unused(self) -> None:
         if self.can_resume():
             raise CheckpointError(
-                f"{self.run} holds another run's checkpoints. Continue that run with resume=auto, "
-                "or choose another folder."
+                f"{self.run} holds another run's checkpoints. Choose another folder or, to go on "
+                "training that run, use resume=auto."
             )
 
     def clear_partial_files(self) -> None:

@@ -16,6 +16,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from trainer.errors import ConfigError, DataError, OutputError
 from trainer.estimators import files
+from trainer.estimators.categories import roles_of_categories
 from trainer.estimators.files import Examples
 from trainer.experiment.config.keywords import composed
 from trainer.experiment.config.spelling import check_key
@@ -46,7 +47,7 @@ class Estimator(BaseEstimator, abc.ABC):
         *,
         roles: Mapping[str, str] | None = None,
         options: Mapping[str, Any] | None = None,
-        random_state: int | None = None,
+        random_state: int | np.random.RandomState | None = None,
         verbose: bool = False,
     ) -> None:
         self.model, self.roles, self.options = model, roles, options
@@ -74,13 +75,19 @@ class Estimator(BaseEstimator, abc.ABC):
             delattr(self, name)  # A fit that fails must not leave the last one's model.
         keys = self._keys()
         examples = self._examples(X, y, sample_weight, keys.get("data.decimal", "."), reset=True)
+        keys |= roles_of_categories(X, keys)
         keys |= {"task": self._task} | _data_keys(keys, examples, getattr(y, "name", None))
         keys |= self._learn_labels(examples.labels, examples.weights)
         with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:
             names = keys.get("data.label"), keys.get("data.weight")
-            keys["data.train"] = self._write(examples, Path(scratch), *names)
+            file = keys["data.train"] = self._write(examples, Path(scratch), *names)
             del examples  # The reader makes its own copy.
-            self._run_, outcome = train_and_hold(composed(keys), Path(scratch), bool(self.verbose))
+            try:
+                held = train_and_hold(composed(keys), Path(scratch), bool(self.verbose))
+            except (DataError, ConfigError) as error:  # The user has never seen that file.
+                error.args = (str(error).replace(str(file), "X"),)
+                raise
+        self._run_, outcome = held
         self.model_, self.history_ = self._run_.model, self._run_.history
         self.metrics_ = outcome.metrics
         return self
@@ -146,6 +153,8 @@ class Estimator(BaseEstimator, abc.ABC):
                 if key in keys:
                     raise ConfigError(f"{name}={value!r} and options both set {key}; keep one")
                 keys[key] = value
+        if isinstance(self.random_state, np.random.RandomState):
+            keys["seed"] = self.random_state.randint(2**31)
         return keys
 
     def _examples(self, X: Any, y: Any, weights: Any, decimal: str, reset: bool) -> Examples:
@@ -159,10 +168,11 @@ class Estimator(BaseEstimator, abc.ABC):
         if y is None:
             raise DataError("y is None; give the labels apart from the frame, as y")
         y = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
-        check_consistent_length(range(X.shape[0]), y)
+        table = files.as_table(X, names, decimal)
+        check_consistent_length(range(len(table)), y)
         if reset:
             self.feature_names_in_, self.n_features_in_ = np.array(names, object), len(names)
-        return Examples(files.as_table(X, names, decimal), y, _checked_weights(weights, len(y)))
+        return Examples(table, y, _checked_weights(weights, len(y)))
 
     def _write(self, examples: Examples, folder: Path, label: Any, weight: Any) -> Path:
         labels = self._labels_to_write(examples.labels)

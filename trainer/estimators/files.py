@@ -1,5 +1,6 @@
 """Writes rows from memory as the files that the command reads, so both train through one reader."""
 
+import collections
 import itertools
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,7 +13,7 @@ import scipy.sparse
 
 from trainer.errors import DataError
 from trainer.readers.tabular.cells import loose
-from trainer.readers.tabular.sources import read_rows
+from trainer.readers.tabular.sources import has_named_columns, read_rows
 from trainer.readers.tabular.texts import Spelling
 from trainer.utils.output import writing
 
@@ -27,11 +28,16 @@ def column_names(rows: Any) -> list[str] | None:
     """Return a frame's column names, or None for a matrix or a frame that only numbers them."""
     is_arrow = isinstance(rows, pa.Table | pa.RecordBatch)
     names = list(rows.column_names if is_arrow else getattr(rows, "columns", ()))
+    if isinstance(rows, list | tuple) and has_named_columns(rows):
+        names = list(dict.fromkeys(name for row in rows for name in row))
     return list(map(str, names)) if any(isinstance(name, str) for name in names) else None
 
 
 def as_table(frame: Any, names: list[str], decimal: str) -> pa.Table:
     """Convert the named columns just as served rows are. A pandas index comes after those."""
+    if len(set(names)) < len(names):
+        [(name, count)] = collections.Counter(names).most_common(1)
+        raise DataError(f"X has {count} columns named {name!r}; rename one")
     blocks = read_rows(frame, Spelling(decimal)).blocks
     if not blocks:
         raise DataError("X has no rows; give some to train on")

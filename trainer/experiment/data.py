@@ -56,11 +56,14 @@ def make_reader(config: Config) -> Any:
     options = dict(config.data.reader)
     if isinstance(path := options.get("collate_fn"), str):
         options["collate_fn"] = {"_target_": path, "_partial_": True}
-    labels = getattr(components.locate(config.task, "task"), "labels", "classes")
+    task = components.locate(config.task, "task")
     named = components.parameters_of(components.locate(options, "data"))
     if "by_field" in named and "fields" in wanted_sizes(config.model):
         options.setdefault("by_field", True)
-    return components.build(options, "data", labels=labels)
+    reader = components.build(options, "data", labels=getattr(task, "labels", "classes"))
+    if isinstance(reader, Reader):
+        reader.labels_are_ids = getattr(task, "has_label_table", False)
+    return reader
 
 
 class Datasets:

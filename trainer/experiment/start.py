@@ -9,7 +9,6 @@ from torch import nn
 
 from trainer.checkpoint.growth import Growth
 from trainer.errors import CheckpointError, ConfigError
-from trainer.experiment.config import components
 from trainer.experiment.config.resolve import Origin, encoding_to_keep
 from trainer.experiment.data import Datasets, summary
 from trainer.experiment.job import Job
@@ -19,7 +18,7 @@ from trainer.loop.optimizers.carrying import CarriedState
 from trainer.loop.snapshot import Weights
 from trainer.loop.starting import trained_models
 from trainer.placement.devices import CPU
-from trainer.readers import TorchData
+from trainer.readers import Reader, TorchData
 from trainer.utils import tree
 
 log = logging.getLogger("trainer")
@@ -87,9 +86,8 @@ def _read_and_build(job: Job, encoding: Mapping[str, Any] | None, grow: bool | N
     """Read the data and build the model. A `grow` of None grows it if the data sets its width."""
     config, data = job.config, Datasets(job.config)
     wanted, reader = wanted_sizes(config.model), data.reader
-    if grow is not False and "out_features" in wanted:
-        task = components.locate(config.task, "task")
-        reader.grows_labels = getattr(task, "has_label_table", False)
+    if isinstance(reader, Reader) and grow is not False and "out_features" in wanted:
+        reader.grows_labels = reader.labels_are_ids
     if grow is None:
         grow = (
             encoding is not None and reader.can_grow and bool({"in_features", "fields"} & {*wanted})
@@ -140,7 +138,8 @@ def _meaning(state: Mapping[str, Any]) -> Any:
     numbers = [[n["column"], n["mean"], n["deviation"]] for n in state.get("numeric", ())]
     numbers += [[each["column"], each["edges"]] for each in state.get("buckets", ())]
     numbers += [[v["column"], v["means"], v["deviations"]] for v in state.get("vectors", ())]
-    terms = [[t["column"], t["vocabulary"], t["weighting"]] for t in state.get("terms", ())]
+    of_terms = "column", "vocabulary", "weighting", "averages"
+    terms = [[each[key] for key in of_terms] for each in state.get("terms", ())]
     shared = [state.get("classes"), state.get("weighting"), state.get("hash_features")]
     is_divided = state.get("hash_features") and state.get("by_field")
     own = [state.get("index_base"), state.get("fields"), bool(is_divided)]

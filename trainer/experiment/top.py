@@ -1,7 +1,8 @@
 """A retrieval model's best labels for some rows, in the training file's own terms."""
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import unicodedata
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +10,10 @@ import scipy.sparse
 import torch
 from torch import nn
 
-from trainer.batches import count_rows
+from trainer.batches.shards import row_counts
 from trainer.errors import ConfigError, DataError, require_whole_number
 from trainer.placement.layouts import Csr
-from trainer.readers.labels import class_finder
+from trainer.readers.labels import IdFinder
 from trainer.tasks import Retrieval, Task
 from trainer.tasks.retrieval.task import inputs_of
 
@@ -37,12 +38,13 @@ class TopLabels:
     def __call__(
         self, batches: Iterable[Any], device: torch.device, k: int, exclude: Iterable[Any] | None
     ) -> Top:
+        k = int(k) if isinstance(k, np.integer) else k
         require_whole_number("k", k)
         excluded, top = None if exclude is None else self._numbered(exclude), Top([], [])
         for batch in batches:
             inputs, own = inputs_of(batch), None
             if excluded is not None:
-                start, end = len(top.labels), len(top.labels) + (count_rows(inputs) or 0)
+                start, end = len(top.labels), len(top.labels) + row_counts(inputs)[0]
                 if end > excluded.shape[0]:
                     raise _unequal(excluded.shape[0], f"at least {end:,}")
                 part = excluded[start:end]
@@ -57,19 +59,21 @@ class TopLabels:
         return top
 
     @functools.cached_property
-    def _number_of(self) -> Callable[[str], int]:
-        return class_finder(list(self.names))
+    def _number_of(self) -> IdFinder:
+        return IdFinder(self.names)
 
     def _numbered(self, exclude: Iterable[Any]) -> scipy.sparse.csr_array:
         """Turn lists of labels into sets of their numbers. An unknown label is never returned."""
         numbers, offsets = list[int](), [0]
         for labels in exclude:
-            if isinstance(labels, str | bytes) or not isinstance(labels, Iterable):
+            is_list = isinstance(labels, Iterable) and not scipy.sparse.issparse(labels)
+            if not is_list or isinstance(labels, str | bytes):
                 raise _not_labels(labels)
             for label in labels.tolist() if isinstance(labels, torch.Tensor) else labels:
                 if not np.isscalar(label):
                     raise _not_labels(label)
-                if (number := self._number_of(str(label).strip())) >= 0:
+                text = unicodedata.normalize("NFC", str(label).strip())
+                if (number := self._number_of(text)) >= 0:
                     numbers.append(number)
             offsets.append(len(numbers))
         arrays = np.ones(len(numbers), np.float32), numbers, offsets

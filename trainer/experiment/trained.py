@@ -108,12 +108,12 @@ class TrainedModel(DeviceMixin):
         without_gradients = torch.inference_mode if self._is_bundled else torch.no_grad
         device = self.device
         with contextlib.nullcontext() if device == CPU else device_guard(device):
-            for x in self._batches(rows):
+            for x in self._batches(rows, may_give_parts=self._is_bundled):
                 with without_gradients():
                     scores = self.task.score_all(self.model, x).cpu()
                 yield scores
 
-    def _batches(self, rows: Any) -> Iterable[Any]:
+    def _batches(self, rows: Any, may_give_parts: bool = False) -> Iterable[Any]:
         if isinstance(self.reader, TorchData) and not scipy.sparse.issparse(rows):
             return (to_device(batch, self.device) for batch in self._torch_batches(rows))
         dataset, layout = self._encoded(rows), self._data.layout
@@ -122,8 +122,7 @@ class TrainedModel(DeviceMixin):
             arrays = [np.array(each) for each in (found.offsets, found.columns, found.values)]
             row, device = Csr.from_arrays(arrays, found.width), self.device
             row = row if device == CPU else row.to(device)
-            takes_parts = self._is_bundled and layout == "csr"
-            return [PaddedCsr(row) if takes_parts else row.as_layout(layout)]
+            return [PaddedCsr(row) if may_give_parts and layout == "csr" else row.as_layout(layout)]
         return SparseLoader(dataset, self._data.batch_size, self.device, layout=layout)
 
     def _encoded(self, rows: Any) -> SparseDataset:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
+from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from trainer.export.failures import Untraceable, naming_the_layer
@@ -72,6 +73,9 @@ def trace(scorer: Scorer, example: Any) -> ExportedProgram:
     with naming_the_layer(scorer), _with_traceable_len(scorer):
         program = torch.export.export(scorer, inputs, dynamic_shapes=(tuple(shapes),), strict=False)
     program.example_inputs = None  # They may be the user's rows, which would go into the file.
+    for module in program.graph_module.modules():
+        for node in module.graph.nodes if isinstance(module, GraphModule) else ():
+            node.meta.pop("stack_trace", None)  # It holds the paths of the user's files.
     return program
 
 

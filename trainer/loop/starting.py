@@ -52,7 +52,7 @@ def start_at_best_constant(strategy: Strategy, dataset: Any) -> None:
     if best is None:
         return
     own = best[split.rows] if split else best
-    bias.detach().copy_(torch.from_numpy(own * divisor).to(bias.dtype))
+    bias.detach().copy_(torch.from_numpy(own * divisor).to(bias.dtype).view_as(bias))
 
 
 def score_start(val: Validation, module: ModelWithTask) -> dict[str, float] | None:

@@ -77,6 +77,7 @@ class Reader(abc.ABC):
         self.left_out: list[str] = []  # Held-out files that the training glob took in.
         self.parses_label_lists = True  # Whether a cell such as ('a', 'b') is read as Python's.
         self.moved: np.ndarray | None = None  # After growing: where each earlier feature now is.
+        self.labels_are_ids = False  # Whether they are items, whose spelling must match exactly.
         self.grows_labels = False  # Whether `fit_like` adds new labels to the classes.
         self.moved_labels: np.ndarray | None = None  # If it did: where each earlier one now is.
         self.has_new_labels = False  # After `fit_like`: whether the outputs get a new meaning.
@@ -91,7 +92,7 @@ class Reader(abc.ABC):
         cached, self.width = CachedSplit(split, self.labels), 0
         self.parses_label_lists = self.screens_rows = self.finds_queries = True
         rows, labels = self._fit(files := self._files(source), cached)
-        self.classes = self._stated_classes or fit_classes(labels, self.labels)
+        self.classes = self._classes_of(labels)
         if self._chooses_scaling:
             steps, reason = scaling_for(rows)
             self.weighting = Weighting(steps)
@@ -124,17 +125,30 @@ class Reader(abc.ABC):
             rows, labels = self._read_growing(files, cached)
         else:
             rows, labels = self._read_further(files)
-        if self.grows_labels and self.classes and not self._stated_classes:
-            grown = grown_classes(self.classes, labels, self.moved, self.width)
-            self.classes, self.moved_labels = grown
-        self.has_new_labels = state["labels"] != self.labels or self._has_other_classes(labels)
+        if self.grows_labels and self.classes and state["labels"] == self.labels:
+            self._grow_labels(self.classes, labels)
+        else:
+            self.has_new_labels = state["labels"] != self.labels or self._has_other_classes(labels)
         if self.has_new_labels:
-            self.classes = self._stated_classes or fit_classes(labels, self.labels)
+            self.classes = self._classes_of(labels)
             log.warning(
                 f"{labels.name} has other labels than the checkpoint was trained on, so the "
                 "model's outputs have to learn a new meaning"
             )
         return self._parts(rows, labels, cached)
+
+    def _classes_of(self, labels: Labels) -> list[Any] | None:
+        return self._stated_classes or fit_classes(labels, self.labels, self.labels_are_ids)
+
+    def _grow_labels(self, earlier: list[Any], labels: Labels) -> None:
+        found = self._classes_of(labels) or []
+        self.classes, self.moved_labels = grown_classes(earlier, found, self.moved, self.width)
+        if len(self.classes) > len(earlier):
+            log.info(f"{labels.name}: {len(self.classes):,} labels, up from {len(earlier):,}.")
+        if type(self.classes[0]) is not type(earlier[0]):
+            log.warning("A new label is no plain whole number, so all labels are now texts.")
+        if self._stated_classes and (class_numbers(labels, self.classes, True) < 0).any():
+            log.warning("Only labels in data.classes are added; data.classes=null adds them all.")
 
     def _read_growing(self, files: list[Path], split: CachedSplit) -> tuple[SparseRows, Labels]:
         rows, labels, self.moved = self._grow(files, split)
@@ -167,7 +181,7 @@ class Reader(abc.ABC):
             return set(self._stated_classes) != set(self.classes or ())
         if self.classes is None or (self.classes == [0, 1] and are_soft(labels)):
             return False
-        is_new = class_numbers(labels, self.classes) < 0
+        is_new = class_numbers(labels, self.classes, self.labels_are_ids) < 0
         found = np.unique(as_numbers(labels)).tolist() if is_new.any() else None
         is_another_coding = self.classes in _BINARY_CODINGS and found in _BINARY_CODINGS
         return bool(is_new.all()) or is_another_coding
@@ -273,7 +287,7 @@ class Reader(abc.ABC):
     def _dataset(self, rows: SparseRows, labels: Labels | None) -> SparseDataset:
         if labels is None:
             return SparseDataset(self.weighting.apply(rows), None, self.classes)
-        targets, unseen = encode_labels(labels, self.labels, self.classes)
+        targets, unseen = encode_labels(labels, self.labels, self.classes, self.labels_are_ids)
         named = {
             "unseen_labels": unseen,
             WEIGHT: labels.weights,

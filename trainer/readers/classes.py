@@ -16,12 +16,12 @@ from trainer.readers.labels import (
     REAL_KINDS,
     TASKS,
     TRUTHS,
+    IdFinder,
     Labels,
     are_soft,
     as_numbers,
     check_counts,
     choose_task,
-    class_finder,
     refuse_stray_rate,
     show,
 )
@@ -48,7 +48,7 @@ def stated_classes(classes: Any, kind: str) -> list[Any] | None:
     return list(map(int, names)) if are_whole else list(names)
 
 
-def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
+def fit_classes(labels: Labels, kind: str, are_ids: bool = False) -> list[Any] | None:
     """Return the sorted distinct labels: ints if all are numbers, else strings; None for reals."""
     check_counts(labels, kind)
     if kind in REAL_KINDS:
@@ -66,7 +66,7 @@ def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
         texts = sorted({text.casefold(): text for text in texts}.values(), key=str.casefold)
     if any(CODE.fullmatch(text) or not NUMBER.fullmatch(text) for text in texts):
         classes: list[Any] = texts
-        _check_texts(labels, texts, kind)
+        _check_texts(labels, texts, kind, are_ids)
     else:
         numbers = as_numbers(labels)
         if len(bad := np.flatnonzero((numbers != np.rint(numbers)) | (abs(numbers) >= _EXACT))):
@@ -97,27 +97,25 @@ def fit_classes(labels: Labels, kind: str) -> list[Any] | None:
 
 
 def grown_classes(
-    classes: list[Any], labels: Labels, moved: np.ndarray | None, width: int
+    classes: list[Any], found: list[Any], moved: np.ndarray | None, width: int
 ) -> tuple[list[Any], np.ndarray]:
-    """Add the new ones among these label sets' labels. Also return where each old class now is.
+    """Add the new ones among the identifiers `found`. Also return where each old class now is.
 
     `moved` and `width` say how the features have grown. Only its height tells a table of labels
     from one of features, so where both heights agree, the classes move just as the features did.
     """
-    number_of = class_finder(classes)
-    new = [each for each in fit_classes(labels, "sets") or () if number_of(str(each)) < 0]
+    number_of = IdFinder(classes)
+    new = [each for each in found if number_of(str(each)) < 0]
     joined, places = [*classes, *new], np.arange(len(classes))
     if any(isinstance(each, str) for each in joined):
         joined = list(map(str, joined))
     if moved is not None and (len(moved), width) == (len(classes), len(joined)):
         order = np.concatenate([moved, np.setdiff1d(np.arange(width), moved)]).argsort()
         joined, places = [joined[number] for number in order], moved
-    if new:
-        log.info(f"{labels.name}: {len(joined):,} labels, up from {len(classes):,}.")
     return joined, places
 
 
-def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
+def _check_texts(labels: Labels, texts: list[str], kind: str, are_ids: bool) -> None:
     """Catch text labels that would train without complaint, but not as the user means."""
     names, places = labels.as_texts()
     counts = dict(zip(names, np.bincount(places).tolist(), strict=True))
@@ -127,7 +125,7 @@ def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
 
     known, words = set(texts), [text for text in texts if not NUMBER.fullmatch(text)]
     if len(words) == 1 < len(texts) - 1 and (
-        words[0].casefold() in MISSING or counts[words[0]] == 1
+        words[0].casefold() in MISSING or (counts[words[0]] == 1 and not are_ids)
     ):
         raise labels.fault(
             first(words[0]),
@@ -148,7 +146,10 @@ def _check_texts(labels: Labels, texts: list[str], kind: str) -> None:
     for word in words:
         if _is_no_label(word, words):
             problem = f"stands for a missing value, in {counts[word]:,} row(s); drop those rows. "
-            raise labels.fault(first(word), problem + _AS_CLASSES)
+            repair = "If it is an item's name, rename that item" if are_ids else _AS_CLASSES
+            raise labels.fault(first(word), problem + repair)
+    if are_ids:  # They may well differ only in case.
+        return
     rare = [text for text, count in counts.items() if count == 1]
     if kind == "classes" and rare == [names[places[0]]]:
         log.warning(labels.fault(0, "is in no other row; if the row is a title, remove it"))

@@ -34,9 +34,11 @@ NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{16,}")  # As a number, 007 or a long id would lose digits.
 TRUTHS = {"true": "1", "false": "0"}
+_POINT_ZERO = re.compile(r"-?[0-9]{1,15}\.0+")
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _DECIMAL = r"[+-]?[0-9]+(?:\.[0-9]*)?"
 _ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|{_DECIMAL})\)?(?:[\s,]++|\Z)", re.DOTALL)
+_TITLE = re.compile(r"""[\[({][^'"].*[\])}]""")
 _WRAPPED = re.compile(r"\[(.*)\]|\{(.*)\}|(?:c|set|list|character)?\((.*)\)", re.DOTALL)
 
 
@@ -61,9 +63,11 @@ class Labels:
         name: str,
         locate: Callable[[int], str],
         parses_lists: bool = True,
+        keeps_brackets: bool = False,
     ) -> Self:
         """Parse one string for each row, holding a label or, with a separator, a set of them."""
-        split = {cell: split_labels(cell, separator, parses_lists) for cell in dict.fromkeys(cells)}
+        rules = separator, parses_lists, keeps_brackets
+        split = {cell: split_labels(cell, *rules) for cell in dict.fromkeys(cells)}
         texts = sorted({label for labels in split.values() for label in labels})
         places = {text: place for place, text in enumerate(texts)}
         rows = [split[cell] for cell in cells]
@@ -125,7 +129,7 @@ def refuse_stray_rate(labels: Labels) -> None:
         )
 
 
-def class_numbers(labels: Labels, classes: list[Any]) -> np.ndarray:
+def class_numbers(labels: Labels, classes: list[Any], are_ids: bool = False) -> np.ndarray:
     """Return each label's index among the classes, or -1."""
     if labels.texts is None and not isinstance(classes[0], str):
         known = np.array(classes, np.float64)
@@ -133,11 +137,27 @@ def class_numbers(labels: Labels, classes: list[Any]) -> np.ndarray:
         numbers = order[np.searchsorted(known[order][:-1], labels.values)]
         return np.where(known[numbers] == labels.values, numbers, -1)
     texts, places = labels.as_texts()
-    return np.fromiter(map(class_finder(classes), texts), np.int64, len(texts))[places]
+    finder = IdFinder(classes) if are_ids else _class_finder(classes)
+    return np.fromiter(map(finder, texts), np.int64, len(texts))[places]
 
 
-def class_finder(classes: list[Any]) -> Callable[[str], int]:
-    """Return a function from a label's text to its index among the classes, or to -1."""
+class IdFinder:
+    """Finds an identifier's index among the classes, or -1. Letter case tells two apart."""
+
+    def __init__(self, classes: Sequence[Any]) -> None:
+        self._numbers = {str(name): number for number, name in enumerate(classes)}
+        self._are_numbers = not isinstance(classes[0], str)
+
+    def __call__(self, text: str) -> int:
+        if text in self._numbers:
+            return self._numbers[text]
+        # Among texts, 12e3 is a code of its own, but 12.0 is still how pandas saves 12.
+        number = NUMBER if self._are_numbers else _POINT_ZERO
+        return self._numbers.get(plain_label(text), -1) if number.fullmatch(text) else -1
+
+
+def _class_finder(classes: list[Any]) -> Callable[[str], int]:
+    """Return a function from any spelling of a label to its index among the classes, or to -1."""
     exact = {str(name): number for number, name in enumerate(classes)}
     similar: dict[str, int] = {}
     for name, number in exact.items():
@@ -160,7 +180,7 @@ def plain_label(label: str) -> str:
 
 
 def encode_labels(
-    labels: Labels, kind: str, classes: list[Any] | None
+    labels: Labels, kind: str, classes: list[Any] | None, are_ids: bool = False
 ) -> tuple[np.ndarray | SparseRows, np.ndarray | None]:
     """Return the targets and, if label sets hold unknown labels, how many each row has."""
     check_counts(labels, kind)
@@ -168,11 +188,11 @@ def encode_labels(
         return _grades(labels), None
     if classes is None or (kind == "classes" and classes == [0, 1] and are_soft(labels)):
         return _real_values(labels), None
-    numbers = class_numbers(labels, classes)
+    numbers = class_numbers(labels, classes, are_ids)
     unseen = numbers < 0
     listed = ", ".join(map(show, classes[:10])) + (", ..." if len(classes) > 10 else "")
     problem = f"is not among the training file's labels ({listed})"
-    if unseen.any() and (kind == "classes" or unseen.all()):
+    if unseen.any() and (kind == "classes" or (unseen.all() and not are_ids)):
         refuse_stray_rate(labels)
         raise labels.fault(
             unseen.argmax(),
@@ -254,10 +274,15 @@ def show(label: Any) -> str:
     return shorten(label) if isinstance(label, str) else _text(label)
 
 
-def split_labels(cell: str, separator: str | None, parses_lists: bool) -> list[str]:
-    """Split a cell into its labels. With no separator, the cell is one label."""
+def split_labels(
+    cell: str, separator: str | None, parses_lists: bool, keeps_brackets: bool = False
+) -> list[str]:
+    """Split a cell into its labels. With no separator, the cell is one label.
+
+    With `keeps_brackets`, one unquoted label in brackets, such as [REC], is a name and no list.
+    """
     cell = cell.strip()
-    if separator is None:
+    if separator is None or (keeps_brackets and separator not in cell and _TITLE.fullmatch(cell)):
         parts = [cell]
     elif parses_lists and (items := _literal_items(cell)) is not None:
         parts = [item.strip() for item in items]
@@ -268,12 +293,17 @@ def split_labels(cell: str, separator: str | None, parses_lists: bool) -> list[s
     return [unicodedata.normalize("NFC", part) for part in parts if part]
 
 
+def is_wrapped(cell: str) -> bool:
+    """Return whether a cell has the brackets that some language prints around a list."""
+    return bool(_WRAPPED.fullmatch(cell))
+
+
 def split_items(cell: str, separators: str) -> list[str]:
     """Return the items of a list literal, or else split the cell at any of the separators."""
     items = _literal_items(cell)
     if items is None:
-        is_wrapped = cell.startswith("[") and cell.endswith("]")
-        items = re.split(f"[{re.escape(separators)}]", cell[1:-1] if is_wrapped else cell)
+        has_brackets = cell.startswith("[") and cell.endswith("]")
+        items = re.split(f"[{re.escape(separators)}]", cell[1:-1] if has_brackets else cell)
     return [item.strip() for item in items]
 
 

@@ -43,7 +43,8 @@ class Task(nn.Module):
         splittable: False if rows depend on each other, as the nodes of one graph do.
         labels: How a file's labels are read: `classes`, `sets`, `values` or `grades`.
         takes_pairs: True if every batch is `(inputs, targets)`, and never a list of two rows.
-        has_label_table: True if label sets must stay sparse, and further training may add labels.
+        has_label_table: True if the labels are very many identifiers. Their sets then stay sparse,
+            their spelling must match exactly, and further training may add more.
         trainer_step: The steps that the weights have had in this run. The trainer sets it.
         trainer_epoch: The epochs that they have finished, likewise.
     """

@@ -39,14 +39,14 @@ def best_outputs(task: Task, train: Targets, outputs: int) -> np.ndarray | None:
 
 
 def _label_biases(train: Targets, labels: int) -> np.ndarray | None:
-    """Return a column of the labels' log frequencies. They are centred, as a later label gets 0."""
+    """Return the labels' log frequencies. They are centred, as a later label gets 0."""
     if not scipy.sparse.issparse(train.values) or train.values.shape[1] != labels:
         return None
     weights = train.weights
     if weights is not None and weights.any():
         weights = weights / weights[weights > 0].mean()
     logs = np.log(class_totals(train.values, weights, labels)[0].astype(np.float64) + _PRIOR)
-    return (logs - logs.mean())[:, None]
+    return logs - logs.mean()
 
 
 def loss_of_best(task: Task, train: Targets, scored: Targets) -> float | None:

@@ -125,6 +125,8 @@ class TableReader(Reader):
         """Encode raw rows by column name, from a pandas, polars or Arrow frame or from dicts."""
         self._require_fitted()
         if not has_named_columns(matrix):
+            if isinstance(matrix, list | tuple) and np.isscalar(matrix[0]):
+                raise DataError(f"the list holds values with no column's name; {_NAME_THE_COLUMNS}")
             if not scipy.sparse.issparse(matrix) and self.width == len(self._encoding.encoders):
                 raise DataError(f"an array may hold raw or encoded rows; {_NAME_THE_COLUMNS}")
             return super().encode(matrix)
@@ -337,7 +339,7 @@ class TableReader(Reader):
         return self.group or (found if self.finds_queries or self.labels == "grades" else "")
 
     def _labels(self, frame: Frame, is_training: bool = False) -> Labels:
-        rules = self.labels, self._label_separator, self.parses_label_lists
+        rules = self.labels, self._label_separator, self.parses_label_lists, self.labels_are_ids
         labels = targets.read_labels(frame, self.label, *rules)
         if self.weight and (is_training or any(part.has(self.weight) for part in frame.parts)):
             labels.weights = targets.read_weights(frame, self.weight)

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from trainer.errors import DataError
 from trainer.readers.columns import take_rows
 from trainer.readers.files import shorten
-from trainer.readers.labels import REAL_KINDS, Labels
+from trainer.readers.labels import REAL_KINDS, Labels, is_wrapped
 from trainer.readers.tabular.cells import Block, Frame, Part
 from trainer.readers.tabular.texts import Texts
 from trainer.readers.tabular.values import NULLS, category
@@ -28,7 +28,10 @@ _SUMMARY = r"(?i)(?:^|[^\pL\pN_])(?:(?:sub)?totals?|sum|average|mean)(?:$|[^\pL\
 _FEWEST_TO_SUM = 10  # Fewer numbers may add up to the next by chance.
 
 
-def read_labels(frame: Frame, column: str, kind: str, separator: str, parses_lists: bool) -> Labels:
+def read_labels(
+    frame: Frame, column: str, kind: str, separator: str, parses_lists: bool, are_ids: bool
+) -> Labels:
+    rules = parses_lists, are_ids and not _holds_only_lists(frame, column)
     parts: list[Labels] = []  # The labels of each block's distinct texts, which `picks` indexes.
     picks, count = np.empty(len(frame), np.int64), 0
     between, has_comma = separator if kind == "sets" else None, frame.spelling.decimal == ","
@@ -42,7 +45,7 @@ def read_labels(frame: Frame, column: str, kind: str, separator: str, parses_lis
                 cells = [cell.translate(str.maketrans(",.", ".,")) for cell in cells]
             elif has_comma and kind == "classes":
                 cells = [c.replace(",", ".") if _RATE.fullmatch(c) else c for c in cells]
-            labels = Labels.from_cells(cells, between, frame.name, block.locate, parses_lists)
+            labels = Labels.from_cells(cells, between, frame.name, block.locate, *rules)
         picks[block.rows] = codes + np.int64(count)
         parts.append(labels)
         count += len(texts)
@@ -52,6 +55,11 @@ def read_labels(frame: Frame, column: str, kind: str, separator: str, parses_lis
     else:
         offsets, values = take_rows(by_text.offsets, by_text.values, picks)
     return dataclasses.replace(by_text, offsets=offsets, values=values, locate=frame.locate)
+
+
+def _holds_only_lists(frame: Frame, column: str) -> bool:
+    cells = (cell for texts, _ in frame.column(column) for cell in texts.strings)
+    return all(map(is_wrapped, filter(None, cells)))
 
 
 def read_weights(frame: Frame, column: str) -> np.ndarray:
