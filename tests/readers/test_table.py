@@ -243,6 +243,7 @@ def test_labels_that_do_not_fit(labels, kind, message, write):
         (saved(ROWS[1:]), {}, r"data\.columns"),
         (saved(ROWS[1:]), {"columns": ["a", "label"]}, "line 1: the row has 4 cells"),
         (saved() + "a,b,1,good,more\n", {}, "line 8: the row has 5 cells, but the header has 4"),
+        (saved().replace("\n", "\nx,", 1), {}, "4 cells, but the first row has 5"),
         (saved().replace("Rome,", ""), {}, "line 6: the row has 3 cells"),
         (saved() + '"open,b,1,good\nx,b,1,bad\n', {}, "line 8: the quoting is broken"),
         (saved().replace("4.5", "#DIV/0!"), {}, "line 6: '#DIV/0!' in the numeric column"),
@@ -253,7 +254,7 @@ def test_labels_that_do_not_fit(labels, kind, message, write):
         ("", {}, "has no rows"),
         ("label\na\nb\n", {}, "gives no features"),
     ],
-    ids=range(16),
+    ids=range(17),
 )
 def test_faults_name_their_cause(text, options, message, write):
     with pytest.raises(DataError, match=message):

@@ -297,8 +297,11 @@ class DelimitedFile:
 
     def _uneven(self, line: int, cells: int) -> DataError:
         source = "data.columns names" if self.dialect.columns else "the header has"
+        expected = f"{source} {len(self.names)}"
+        if cells == len(self.names):
+            expected = f"the first row has {self.width}"
         return DataError(
-            f"{self.path}, line {line}: the row has {cells} cells, but {source} {len(self.names)}; "
+            f"{self.path}, line {line}: the row has {cells} cells, but {expected}; "
             "correct the row, or drop it if it is a note. Quote any cell that holds the separator. "
             + _separator_advice(self.parsed.separator or "")
         )
