@@ -1,2 +1,1 @@
 _target_: trainer.tasks.Retrieval
-seed: ${seed}

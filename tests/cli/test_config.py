@@ -58,7 +58,7 @@ def test_all_three_spellings_give_one_run(cli):
         ("trainer.precision=half", "give fp32, bf16 or fp16"),
         ("optimizer.lr=fast", "optimizer.lr is 'fast'"),
         ("model=mlp model.hidden=64", "give a list of widths"),
-        ("mode=test", "give train or evaluate or predict or inspect"),
+        ("mode=test", "give train or evaluate or predict or export or inspect"),
         ("mode=predict", "needs checkpoint="),
         ("processes=2", "needs strategy=ddp"),
         ("data.train=a9a", "add data=libsvm"),

@@ -335,3 +335,14 @@ def test_a_custom_function_works_under_torch_func(one_gpu):
 
     slopes = torch.vmap(torch.func.grad(Double.apply))(torch.ones(2, device="cuda"))
     assert slopes.is_cuda and slopes.tolist() == [2, 2]
+
+
+def test_a_stand_in_for_a_tensor_sees_the_devices_of_its_operands(one_gpu):
+    class Ones:
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            x = args[0]
+            return func(x, torch.ones(2, device=x.device)), x.is_cuda, torch.ones(2).is_cpu
+
+    total, is_on_gpu, is_new_on_host = torch.add(torch.ones(2, device="cuda"), Ones())
+    assert is_on_gpu and is_new_on_host and total.is_cuda and total.tolist() == [2, 2]

@@ -41,6 +41,12 @@ class Functions(TorchFunctionMode):
         kwargs = kwargs or {}
         if not world.running or internals.is_faking():  # A thread may outlive its simulation.
             return func(*args, **kwargs)
+        for kind in types:
+            if not issubclass(kind, Tensor):
+                with self:  # Its handler is user code, which torch would run outside this mode.
+                    result = kind.__torch_function__(func, types, args, kwargs)
+                if result is not NotImplemented:
+                    return result
         if override := OVERRIDES.get(func):
             return override(*args, **kwargs)
         if getattr(func, "__name__", None) in _METADATA:
