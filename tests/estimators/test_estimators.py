@@ -329,17 +329,29 @@ def test_bad_rows_are_refused():
         Classifier(roles={"town": "id"}).fit(frame, y)
 
 
-@pytest.mark.parametrize("kind", ["pandas", "polars", "arrow"])
+@pytest.mark.parametrize("kind", ["pandas", "words", "polars", "arrow"])
 def test_numbered_categories_are_no_amounts_unless_a_role_says_so(kind):
     codes = np.random.default_rng(0).integers(50, size=1500)
     frame = {
         "pandas": pd.DataFrame({"shop": pd.Categorical(codes)}),
+        "words": pd.DataFrame({"shop": pd.Categorical([*map(str, codes[:-1]), "?"])}),
         "polars": pl.DataFrame({"shop": pl.Series(codes.astype(str), dtype=pl.Categorical)}),
         "arrow": pa.table({"shop": pa.array(codes).dictionary_encode()}),
     }[kind]
-    assert Classifier(options=SHORT).fit(frame, codes % 2).score(frame, codes % 2) == 1
+    assert Classifier(options=SHORT).fit(frame, codes % 2).score(frame, codes % 2) > 0.99
     as_amounts = Classifier(roles={"s*": "numeric"}, options=SHORT).fit(frame, codes % 2)
     assert as_amounts.model_.reader.width == 1
+
+
+def test_a_categorical_type_changes_no_other_role_and_counts_in_a_file_too(cli):
+    draw = np.random.default_rng(0)
+    codes, x = draw.integers(5, size=300), draw.normal(size=300)
+    queries = pd.Categorical(np.arange(300) // 10)
+    frame = pd.DataFrame({"x[0]": pd.Categorical(codes), "x0": x, "qid": queries})
+    assert Classifier(options=SHORT).fit(frame, x > 0).model_.reader.width == 5 + 1
+    frame.assign(label=x > 0).to_parquet("rows.parquet")
+    run = cli("data=table", "data.train=rows.parquet", "data.label=label", *TYPED)
+    assert load_model(run.folder).reader.width == 5 + 1
 
 
 def test_fit_takes_dicts_and_a_random_state():

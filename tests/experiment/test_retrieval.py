@@ -99,7 +99,9 @@ def write_items(path, items):
     [
         (["aB3x", "It", "true"], ["Ab3X", "IT", "1"]),
         (["12e3", "x", "REC"], ["12000", "0e1", "[REC]"]),
-        (["1", "7", "12"], ["007", "(1)", "[7]"]),
+        (["1", "7", "12"], ["007", "1.10", "1e1"]),
+        (["12000", "REC", "Up"], ["12e3", "44", "55"]),
+        (["12000", "REC", "Up"], ["[REC]", "(500) Days (2009)", "[Up]"]),
     ],
 )
 def test_an_item_that_is_spelled_much_like_another_is_another(cli, old, new):
@@ -119,10 +121,27 @@ def test_items_are_excluded_as_the_log_spells_them(cli):
     assert model.top([{"user": "uUp"}], exclude=[items[:2]]).labels == [["Up"]]
 
 
-@pytest.mark.parametrize("cells", [["[a, b]", "[c]"], ["[a, b]", "c"], ["['a']", "b,c"]])
-def test_a_cell_may_be_a_printed_list_of_items(cli, cells):
+@pytest.mark.parametrize(
+    "cells, items",
+    [
+        (["['a']", "b,c"], ["a", "b", "c"]),
+        (["[1]", "[1, 2]", "2", "3.0", "1e+05"], [1, 2, 3, 100000]),
+        (["7", "7.0", "a1", "8.0"], ["7", "8", "a1"]),
+    ],
+)
+def test_an_item_is_one_however_a_program_prints_it(cli, cells, items):
     run = cli(*PLAYS, *SMALL, f"data.train={write_items(cli.home / 'a.csv', cells)}")
-    assert load_model(run.folder).classes == ["a", "b", "c"]
+    model = load_model(run.folder)
+    assert model.classes == items
+    assert model.top([{"user": "u"}], exclude=[[None, *items[1:]]]).labels == [items[:1]]
+
+
+@pytest.mark.parametrize(
+    "item, message", [("[a, b]", "a list or one name"), ("1.234567890123457e+18", "lost digits")]
+)
+def test_an_unclear_item_is_refused(cli, item, message):
+    log = write_items(cli.home / "a.csv", ["c", item])
+    assert message in cli.refusal(*PLAYS, f"data.train={log}")
 
 
 def test_one_code_among_numbers_is_an_item(cli):
@@ -201,6 +220,9 @@ def test_labels_do_not_grow_if_asked_not_to(cli):
     write_plays(cli.home / "b.csv", items=range(20))
     second = cli(f"checkpoint={first.folder}", "data.train=b.csv", "data.grow=false", *STILL)
     assert load_model(second.folder).classes == load_model(first.folder).classes
+    write_plays(cli.home / "c.csv", items=range(12, 24))
+    refusal = cli.refusal(f"checkpoint={first.folder}", "data.train=c.csv", "data.grow=false")
+    assert "no training row has a label" in refusal
 
 
 def test_labels_grow_beside_hashed_features_in_a_libsvm_file(cli):

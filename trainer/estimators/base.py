@@ -16,7 +16,6 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from trainer.errors import ConfigError, DataError, OutputError
 from trainer.estimators import files
-from trainer.estimators.categories import roles_of_categories
 from trainer.estimators.files import Examples
 from trainer.experiment.config.keywords import composed
 from trainer.experiment.config.spelling import check_key
@@ -75,7 +74,6 @@ class Estimator(BaseEstimator, abc.ABC):
             delattr(self, name)  # A fit that fails must not leave the last one's model.
         keys = self._keys()
         examples = self._examples(X, y, sample_weight, keys.get("data.decimal", "."), reset=True)
-        keys |= roles_of_categories(X, keys)
         keys |= {"task": self._task} | _data_keys(keys, examples, getattr(y, "name", None))
         keys |= self._learn_labels(examples.labels, examples.weights)
         with tempfile.TemporaryDirectory(prefix="trainer-") as scratch:

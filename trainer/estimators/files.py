@@ -14,7 +14,7 @@ import scipy.sparse
 from trainer.errors import DataError
 from trainer.readers.tabular.cells import loose
 from trainer.readers.tabular.sources import has_named_columns, read_rows
-from trainer.readers.tabular.texts import Spelling
+from trainer.readers.tabular.texts import Spelling, Texts
 from trainer.utils.output import writing
 
 
@@ -26,8 +26,7 @@ class Examples(NamedTuple):
 
 def column_names(rows: Any) -> list[str] | None:
     """Return a frame's column names, or None for a matrix or a frame that only numbers them."""
-    is_arrow = isinstance(rows, pa.Table | pa.RecordBatch)
-    names = list(rows.column_names if is_arrow else getattr(rows, "columns", ()))
+    names = list(rows.column_names if _is_arrow(rows) else getattr(rows, "columns", ()))
     if isinstance(rows, list | tuple) and has_named_columns(rows):
         names = list(dict.fromkeys(name for row in rows for name in row))
     return list(map(str, names)) if any(isinstance(name, str) for name in names) else None
@@ -41,8 +40,20 @@ def as_table(frame: Any, names: list[str], decimal: str) -> pa.Table:
     blocks = read_rows(frame, Spelling(decimal)).blocks
     if not blocks:
         raise DataError("X has no rows; give some to train on")
-    columns = map(blocks[0].column, range(len(names)))
-    return pa.table([values.take(codes) for values, codes in columns], names)
+    kinds = frame.schema.types if _is_arrow(frame) else list(getattr(frame, "dtypes", ()))
+    columns = []
+    for at in range(len(names)):
+        values, codes = blocks[0].column(at)
+        if kinds and str(kinds[at]).lower().startswith(("categor", "dictionary", "enum")):
+            # Parquet keeps that type only for texts.
+            columns.append(Texts(values, Spelling(decimal)).array.take(codes).dictionary_encode())
+        else:
+            columns.append(values.take(codes))
+    return pa.table(columns, names)
+
+
+def _is_arrow(rows: Any) -> bool:
+    return isinstance(rows, pa.Table | pa.RecordBatch)
 
 
 def unused_name(name: str, taken: Iterable[str]) -> str:

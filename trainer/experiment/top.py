@@ -70,7 +70,7 @@ class TopLabels:
             if not is_list or isinstance(labels, str | bytes):
                 raise _not_labels(labels)
             for label in labels.tolist() if isinstance(labels, torch.Tensor) else labels:
-                if not np.isscalar(label):
+                if isinstance(label, Iterable) and not isinstance(label, str):
                     raise _not_labels(label)
                 text = unicodedata.normalize("NFC", str(label).strip())
                 if (number := self._number_of(text)) >= 0:

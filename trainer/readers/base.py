@@ -125,8 +125,9 @@ class Reader(abc.ABC):
             rows, labels = self._read_growing(files, cached)
         else:
             rows, labels = self._read_further(files)
-        if self.grows_labels and self.classes and state["labels"] == self.labels:
-            self._grow_labels(self.classes, labels)
+        if self.labels_are_ids and self.classes and state["labels"] == self.labels:
+            if self.grows_labels:
+                self._grow_labels(self.classes, labels)
         else:
             self.has_new_labels = state["labels"] != self.labels or self._has_other_classes(labels)
         if self.has_new_labels:
@@ -181,7 +182,7 @@ class Reader(abc.ABC):
             return set(self._stated_classes) != set(self.classes or ())
         if self.classes is None or (self.classes == [0, 1] and are_soft(labels)):
             return False
-        is_new = class_numbers(labels, self.classes, self.labels_are_ids) < 0
+        is_new = class_numbers(labels, self.classes) < 0
         found = np.unique(as_numbers(labels)).tolist() if is_new.any() else None
         is_another_coding = self.classes in _BINARY_CODINGS and found in _BINARY_CODINGS
         return bool(is_new.all()) or is_another_coding

@@ -3,7 +3,7 @@
 import logging
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,6 +22,7 @@ from trainer.readers.labels import (
     as_numbers,
     check_counts,
     choose_task,
+    plain_id,
     refuse_stray_rate,
     show,
 )
@@ -44,6 +45,10 @@ def stated_classes(classes: Any, kind: str) -> list[Any] | None:
         raise ConfigError(
             f"data.classes is {classes!r}; name each class once, as in 'data.classes=[no,yes]'"
         )
+    return _typed(names)
+
+
+def _typed(names: Collection[str]) -> list[Any]:
     are_whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,14}", name) for name in names)
     return list(map(int, names)) if are_whole else list(names)
 
@@ -62,11 +67,14 @@ def fit_classes(labels: Labels, kind: str, are_ids: bool = False) -> list[Any] |
     if kind == "sets" and labels.declared is not None:
         return list(labels.declared)
     texts = labels.texts or []
+    if are_ids and texts:
+        _check_texts(labels, texts, kind, are_ids=True)
+        return sorted(_typed(set(map(plain_id, texts))))
     if {text.casefold() for text in texts} == TRUTHS.keys():  # Each writer has its own spelling.
         texts = sorted({text.casefold(): text for text in texts}.values(), key=str.casefold)
     if any(CODE.fullmatch(text) or not NUMBER.fullmatch(text) for text in texts):
         classes: list[Any] = texts
-        _check_texts(labels, texts, kind, are_ids)
+        _check_texts(labels, texts, kind, are_ids=False)
     else:
         numbers = as_numbers(labels)
         if len(bad := np.flatnonzero((numbers != np.rint(numbers)) | (abs(numbers) >= _EXACT))):

@@ -34,11 +34,11 @@ NUMBER = re.compile(r"[+-]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
 MISSING = frozenset(["", "?", "na", "n/a", "#n/a", "nan", "null", "none", "\\n"])
 CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{16,}")  # As a number, 007 or a long id would lose digits.
 TRUTHS = {"true": "1", "false": "0"}
-_POINT_ZERO = re.compile(r"-?[0-9]{1,15}\.0+")
+# A whole number as pandas or R saves a float.
+_WHOLE_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})\.0+|[1-9]e\+(?:0[5-9]|1[0-4])")
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _DECIMAL = r"[+-]?[0-9]+(?:\.[0-9]*)?"
 _ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|{_DECIMAL})\)?(?:[\s,]++|\Z)", re.DOTALL)
-_TITLE = re.compile(r"""[\[({][^'"].*[\])}]""")
 _WRAPPED = re.compile(r"\[(.*)\]|\{(.*)\}|(?:c|set|list|character)?\((.*)\)", re.DOTALL)
 
 
@@ -63,10 +63,10 @@ class Labels:
         name: str,
         locate: Callable[[int], str],
         parses_lists: bool = True,
-        keeps_brackets: bool = False,
+        are_ids: bool = False,
     ) -> Self:
         """Parse one string for each row, holding a label or, with a separator, a set of them."""
-        rules = separator, parses_lists, keeps_brackets
+        rules = separator, parses_lists, are_ids
         split = {cell: split_labels(cell, *rules) for cell in dict.fromkeys(cells)}
         texts = sorted({label for labels in split.values() for label in labels})
         places = {text: place for place, text in enumerate(texts)}
@@ -145,15 +145,15 @@ class IdFinder:
     """Finds an identifier's index among the classes, or -1. Letter case tells two apart."""
 
     def __init__(self, classes: Sequence[Any]) -> None:
-        self._numbers = {str(name): number for number, name in enumerate(classes)}
-        self._are_numbers = not isinstance(classes[0], str)
+        self._numbers = {plain_id(str(name)): number for number, name in enumerate(classes)}
 
     def __call__(self, text: str) -> int:
-        if text in self._numbers:
-            return self._numbers[text]
-        # Among texts, 12e3 is a code of its own, but 12.0 is still how pandas saves 12.
-        number = NUMBER if self._are_numbers else _POINT_ZERO
-        return self._numbers.get(plain_label(text), -1) if number.fullmatch(text) else -1
+        return self._numbers.get(plain_id(text), -1)
+
+
+def plain_id(text: str) -> str:
+    """Spell 12.0 as 12. Any other identifier stays as it is, even if it looks like a number."""
+    return str(int(float(text))) if _WHOLE_FLOAT.fullmatch(text) else text
 
 
 def _class_finder(classes: list[Any]) -> Callable[[str], int]:
@@ -275,27 +275,25 @@ def show(label: Any) -> str:
 
 
 def split_labels(
-    cell: str, separator: str | None, parses_lists: bool, keeps_brackets: bool = False
+    cell: str, separator: str | None, parses_lists: bool, are_ids: bool = False
 ) -> list[str]:
-    """Split a cell into its labels. With no separator, the cell is one label.
-
-    With `keeps_brackets`, one unquoted label in brackets, such as [REC], is a name and no list.
-    """
+    """Split a cell into its labels. With no separator, the cell is one label."""
     cell = cell.strip()
-    if separator is None or (keeps_brackets and separator not in cell and _TITLE.fullmatch(cell)):
+    if separator is None:
         parts = [cell]
     elif parses_lists and (items := _literal_items(cell)) is not None:
         parts = [item.strip() for item in items]
-    elif cell.startswith("[") and cell.endswith("]"):
+    elif cell.startswith("[") and cell.endswith("]") and not are_ids:  # [REC] is a title.
         parts = [part.strip().strip("'\"") for part in cell[1:-1].split(separator)]
     else:
         parts = [part.strip() for part in cell.split(separator)]
     return [unicodedata.normalize("NFC", part) for part in parts if part]
 
 
-def is_wrapped(cell: str) -> bool:
-    """Return whether a cell has the brackets that some language prints around a list."""
-    return bool(_WRAPPED.fullmatch(cell))
+def is_unquoted_list(cell: str, separator: str) -> bool:
+    """Return whether a cell is like [a, b]. In its column, [a] might be a list or a title."""
+    has_brackets = cell.startswith("[") and cell.endswith("]")
+    return has_brackets and separator in cell and _literal_items(cell) is None
 
 
 def split_items(cell: str, separators: str) -> list[str]:

@@ -36,6 +36,7 @@ class Parsed:
     unit: str = "line"
     separator: str | None = None
     has_optional_keys: bool = False  # Whether a row may lack columns, as in JSON lines.
+    categories: list[str] = dataclasses.field(default_factory=list)  # Columns of such a type.
     notices: list[str] = dataclasses.field(default_factory=list)
     sizes: list[int] = dataclasses.field(default_factory=list)  # The bytes of each stored block.
 

@@ -55,6 +55,7 @@ class Column:
         self.counts = _sample(training, name)
         self.filled = {c: n for c, n in self.counts.items() if c.casefold() not in NO_NUMBER}
         self._filled_rows = max(sum(self.filled.values()), 1)
+        self._is_typed_category = name in self.frame.first.parsed.categories
         self._is_named_id = bool(_ID_NAME.fullmatch(_words(name)))
         self._is_named_code = self._is_named_id or bool(_CODE_NAME.fullmatch(_words(name)))
 
@@ -67,10 +68,11 @@ class Column:
             useful = "text" if role == "categorical" and reason == _NEVER_REPEATS else useful
             self._log_finding(logging.WARNING, f"{reason}, so it is left out. To use it", useful)
             return "ignore"
+        is_settled = self._is_named_code or self._is_typed_category
         if role == "id":
             other = "numeric" if are_whole else "categorical"
             self._log_finding(logging.INFO, "is taken for identifiers. If it holds none", other)
-        elif not self._is_named_code and (doubt := self._misreading(role)):
+        elif not is_settled and (doubt := self._misreading(role)):
             problem, other = doubt
             raise DataError(
                 f"{self.frame.name}: the column {self.name!r} {problem}. If it is right as it is, "
@@ -83,7 +85,9 @@ class Column:
         if self._are_numbers():
             if len(self.filled) == 1 < len(self.counts):  # As numbers, all would take the mean.
                 return "categorical"
-            return "id" if self._are_numeric_codes() else "numeric"
+            if self._are_numeric_codes():
+                return "id"
+            return "categorical" if self._is_typed_category else "numeric"
         if not words:
             return "ignore"
         if self._share(_LIST.fullmatch) > 0.9:

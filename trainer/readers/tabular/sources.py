@@ -43,7 +43,7 @@ def read_file(path: Path, dialect: Dialect, parsed: Parsed, report: Report) -> I
     kinds = (kind for mark, kind in _STARTS.items() if re.match(mark, start))
     if kind := next(kinds, _SUFFIXES.get(suffix)):
         parsed.unit = "row"
-        return _columnar(path, kind, report)
+        return _columnar(path, kind, parsed, report)
     texts = _texts(path, dialect.encoding, report)
     is_json = re.match(rb'\s*\{\s*["}]', start) and not dialect.columns
     if is_json or suffix in (".json", ".jsonl", ".ndjson"):
@@ -52,19 +52,27 @@ def read_file(path: Path, dialect: Dialect, parsed: Parsed, report: Report) -> I
     return DelimitedFile(path, dialect, parsed).batches(texts)
 
 
-def _columnar(path: Path, kind: str, report: Report) -> Iterator[Batch]:
+def _columnar(path: Path, kind: str, parsed: Parsed, report: Report) -> Iterator[Batch]:
     try:
         with _seekable(path) as file:
             batches, count = _record_batches(file, kind)
             done = 0
             for rows in _in_blocks(batches):
                 rows.validate(full=True)
+                parsed.categories = _categories(rows.schema)
                 yield Batch(rows, done + 1 + np.arange(len(rows)))
                 done += len(rows)
                 report(path.stat().st_size * done // count if count else 0)
     except (pa.ArrowException, OSError) as error:
         reason = str(error).partition("\n")[0]
         raise DataError(f"{path} cannot be read as {kind} ({reason}); write it again") from None
+
+
+def _categories(schema: pa.Schema) -> list[str]:
+    """List the columns of a categorical type. For numbers, only pandas' notes tell of it."""
+    notes = (schema.pandas_metadata or {}).get("columns", ())
+    noted = {each.get("name") for each in notes if each.get("pandas_type") == "categorical"}
+    return [each.name for each in schema if each.name in noted or pa.types.is_dictionary(each.type)]
 
 
 def _seekable(path: Path) -> pa.NativeFile:

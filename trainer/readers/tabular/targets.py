@@ -13,8 +13,8 @@ import pyarrow.compute as pc
 from trainer.errors import DataError
 from trainer.readers.columns import take_rows
 from trainer.readers.files import shorten
-from trainer.readers.labels import REAL_KINDS, Labels, is_wrapped
-from trainer.readers.tabular.cells import Block, Frame, Part
+from trainer.readers.labels import REAL_KINDS, Labels, is_unquoted_list
+from trainer.readers.tabular.cells import Block, Cells, Frame, Part
 from trainer.readers.tabular.texts import Texts
 from trainer.readers.tabular.values import NULLS, category
 from trainer.sparse.dataset import FLOAT32_MAX
@@ -31,12 +31,14 @@ _FEWEST_TO_SUM = 10  # Fewer numbers may add up to the next by chance.
 def read_labels(
     frame: Frame, column: str, kind: str, separator: str, parses_lists: bool, are_ids: bool
 ) -> Labels:
-    rules = parses_lists, are_ids and not _holds_only_lists(frame, column)
+    rules = parses_lists, are_ids
     parts: list[Labels] = []  # The labels of each block's distinct texts, which `picks` indexes.
     picks, count = np.empty(len(frame), np.int64), 0
     between, has_comma = separator if kind == "sets" else None, frame.spelling.decimal == ","
     for block in frame.blocks:
         texts, codes = block.cells(column)
+        if are_ids:
+            _check_ids(block, Cells(texts, codes), column, separator)
         if kind in REAL_KINDS and np.isfinite(numbers := texts.numbers()).all():
             labels = Labels(np.arange(len(texts) + 1), numbers, frame.name, block.locate)
         else:
@@ -57,9 +59,16 @@ def read_labels(
     return dataclasses.replace(by_text, offsets=offsets, values=values, locate=frame.locate)
 
 
-def _holds_only_lists(frame: Frame, column: str) -> bool:
-    cells = (cell for texts, _ in frame.column(column) for cell in texts.strings)
-    return all(map(is_wrapped, filter(None, cells)))
+def _check_ids(block: Block, cells: Cells, column: str, separator: str) -> None:
+    block.refuse_rounded(cells, column)
+    for code, text in enumerate(cells.texts.strings):
+        if is_unquoted_list(text, separator):
+            raise block.fault(
+                cells,
+                code,
+                "may be a list or one name. Write lists without brackets, or with quoted items; "
+                "for a name, set data.label_separator to a character that no name has",
+            )
 
 
 def read_weights(frame: Frame, column: str) -> np.ndarray:
