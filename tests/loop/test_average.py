@@ -157,7 +157,8 @@ def test_a_step_touches_only_the_batchs_rows():
             if event.step in (2, 4):
                 profiler.start() if event.step == 2 else profiler.stop()
 
-    profiler, model = profile(profile_memory=True, record_shapes=True), Net(100_000, 1)
+    profiler = profile(profile_memory=True, record_shapes=True, acc_events=True)
+    model = Net(100_000, 1)
     options = {"ema_decay": DECAY, "max_steps": 5, "callbacks": [Profile()]}
     x = torch.sparse_coo_tensor([[0, 1], [5, 70_000]], torch.ones(2), (2, 100_000))
     Trainer(model, Classification(), device_ids=[], **options).fit([(x, torch.tensor([0, 1]))] * 5)

@@ -1,5 +1,7 @@
 """`trainer.sync_batch_norm`, against torch's own batch norm on one device."""
 
+import gc
+
 import pytest
 import torch
 from torch import nn
@@ -48,6 +50,8 @@ def test_ranks_do_too_even_if_one_has_no_rows():
         torch.testing.assert_close(of_a_rank, fit(), atol=1e-4, rtol=1e-4)
 
 
+# After an error in a replica's thread, torch 2.11's checkpoint cleans up in the wrong one.
+@pytest.mark.filterwarnings("ignore:.*_checkpoint_without_reentrant_generator")
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_a_checkpointed_batch_norm_is_refused(sim, reentrant):
     class Recomputed(nn.Sequential):
@@ -58,6 +62,7 @@ def test_a_checkpointed_batch_norm_is_refused(sim, reentrant):
         fit(
             Recomputed(nn.Linear(32, 1), nn.BatchNorm1d(1)), device_ids=[1, 0], sync_batch_norm=True
         )
+    gc.collect()
 
 
 @pytest.mark.parametrize("first_kept", [4, 8])
