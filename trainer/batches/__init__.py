@@ -1,6 +1,6 @@
 """A batch: what it holds, and how it is split among devices and joined again."""
 
-from trainer.batches.batch import GROUP, METRIC_GROUP, WEIGHT, Batch
+from trainer.batches.batch import GROUP, METRIC_GROUP, WEIGHT, Batch, inputs_of
 from trainer.batches.joining import Joiner
 from trainer.batches.shards import Shard, Shards, count_rows
 from trainer.batches.splitter import Collation, Splitter
@@ -16,4 +16,5 @@ __all__ = [
     "Shards",
     "Splitter",
     "count_rows",
+    "inputs_of",
 ]

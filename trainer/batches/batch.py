@@ -46,3 +46,8 @@ def _collate(samples: list[Batch], *, collate_fn_map: Any) -> Batch:
 
 
 torch_collate.default_collate_fn_map[Batch] = _collate  # A dataset may give a Batch for each row.
+
+
+def inputs_of(batch: Any) -> Any:
+    """Return the first of a pair of inputs and targets, or else the whole batch."""
+    return batch[0] if isinstance(batch, tuple | list | Batch) else batch

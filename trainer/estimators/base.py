@@ -20,6 +20,7 @@ from trainer.estimators.files import Examples
 from trainer.experiment.config.keywords import composed
 from trainer.experiment.config.spelling import check_key
 from trainer.experiment.held_run import train_and_hold
+from trainer.experiment.trained import TrainedModel
 from trainer.readers.tabular.sources import has_named_columns
 
 # Keys that `options` may not have, and what to do in their place.
@@ -86,8 +87,7 @@ class Estimator(BaseEstimator, abc.ABC):
                 error.args = (str(error).replace(str(file), "X"),)
                 raise
         self._run_, outcome = held
-        self.model_, self.history_ = self._run_.model, self._run_.history
-        self.metrics_ = outcome.metrics
+        self.history_, self.metrics_ = self._run_.history, outcome.metrics
         return self
 
     def save(
@@ -121,13 +121,9 @@ class Estimator(BaseEstimator, abc.ABC):
         tags.input_tags.sparse = True
         return tags
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "model_"}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        if self.__sklearn_is_fitted__():
-            self.model_ = self._run_.model
+    @property
+    def model_(self) -> TrainedModel:
+        return self._run_.model
 
     @abc.abstractmethod
     def _learn_labels(self, y: np.ndarray, weights: np.ndarray | None) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import scipy.sparse
 import torch
 from torch import Tensor, nn
 
-from trainer.batches import Batch
+from trainer.batches import inputs_of
 from trainer.batches.shards import even_shares
 from trainer.checkpoint.folder import Checkpoints
 from trainer.errors import ConfigError, require_extra
@@ -102,7 +102,7 @@ def _made_up_rows(spans: Sequence[int]) -> SparseDataset:
 
 
 def _without_targets(batch: Any, model: nn.Module, task: Task) -> Any:
-    inputs = batch[0] if isinstance(batch, tuple | list | Batch) else batch
+    inputs = inputs_of(batch)
     if isinstance(inputs, Mapping) and isinstance(task, ModelLoss):
         labels = inspect.signature(model.forward).parameters.get(task.label_key)
         if labels is None or labels.default is not labels.empty:

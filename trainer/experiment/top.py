@@ -10,12 +10,12 @@ import scipy.sparse
 import torch
 from torch import nn
 
+from trainer.batches import inputs_of
 from trainer.batches.shards import row_counts
 from trainer.errors import ConfigError, DataError, require_whole_number
 from trainer.placement.layouts import Csr
 from trainer.readers.labels import IdFinder
 from trainer.tasks import Retrieval, Task
-from trainer.tasks.retrieval.task import inputs_of
 
 
 class Top(NamedTuple):

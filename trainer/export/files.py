@@ -17,7 +17,7 @@ from torch import Tensor
 from trainer.errors import ConfigError
 from trainer.export.failures import naming_the_layer
 from trainer.export.to_onnx import write_onnx
-from trainer.export.tracing import Scorer, inputs_of, trace
+from trainer.export.tracing import Scorer, named_inputs, trace
 from trainer.utils.output import PARTIAL, writing
 
 ONNX, PROGRAM, ENCODING = "model.onnx", "model.pt2", "encoding.json"
@@ -55,7 +55,7 @@ def _write_models(
     folder: Path, scorer: Scorer, batches: Sequence[Any]
 ) -> dict[str, list[np.ndarray]]:
     """Write both models, and return the scores that each gives once it is read back."""
-    program, inputs = trace(scorer, batches[0]), list(map(inputs_of, batches))
+    program, inputs = trace(scorer, batches[0]), list(map(named_inputs, batches))
     with naming_the_layer(scorer) as layers:
         torch.export.save(program, folder / PROGRAM)
         module = torch.export.load(folder / PROGRAM).module()

@@ -22,16 +22,12 @@ class TracedBatch(PaddedCsr):
     That covers its accessors, `to_dense`, and its products with a dense matrix.
     """
 
-    ndim = 2
     requires_grad = False
 
     def __init__(self, parts: Csr, layout: torch.layout) -> None:
         super().__init__(parts)
         self.layout = layout
         self.is_sparse, self.is_sparse_csr = layout == torch.sparse_coo, layout == torch.sparse_csr
-
-    def dim(self) -> int:
-        return self.ndim
 
     # A loader's CSR batch has 32-bit indices, and its COO batch has 64-bit ones.
 

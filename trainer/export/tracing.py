@@ -21,7 +21,7 @@ SPARSE_INPUTS = "offsets", "indices", "values"
 _MANY_ROWS = 1 << 20  # Operators may set a limit beyond this, to count in 32 bits.
 
 
-def inputs_of(batch: Any) -> dict[str, Tensor]:
+def named_inputs(batch: Any) -> dict[str, Tensor]:
     """Return the tensors that the exported files take for this batch, by name and in order."""
     if isinstance(batch, Mapping):
         return dict(batch)
@@ -32,7 +32,7 @@ def inputs_of(batch: Any) -> dict[str, Tensor]:
 
 
 class Scorer(nn.Module):
-    """Computes the task's scores from `inputs_of` a batch that is like `example`.
+    """Computes the task's scores from `named_inputs` a batch that is like `example`.
 
     With `is_dense`, the model gets a sparse batch as a dense matrix, as under `data.layout=dense`.
     """
@@ -63,7 +63,7 @@ class Scorer(nn.Module):
 
 def trace(scorer: Scorer, example: Any) -> ExportedProgram:
     """Trace with an example of several rows, since torch takes a size of 0 or 1 to be fixed."""
-    inputs = tuple(each.clone() for each in inputs_of(example).values())
+    inputs = tuple(each.clone() for each in named_inputs(example).values())
     shapes: list[dict[int, Any]]
     rows, entries = Dim("rows"), Dim("entries")
     if scorer.is_sparse:

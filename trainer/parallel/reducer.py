@@ -28,10 +28,10 @@ class Reducer:
     def __init__(self, module: ModelWithTask, device: torch.device, hosts: Any) -> None:
         self._device, self._hosts = device, hosts
         self._names: dict[Tensor, str] = {p: name for name, p in module.named_parameters()}
-        self._tables = {w: table for w, table in tables_in(module).items() if not table.is_sharded}
+        tables = tables_in(module)
+        self._tables = {w: table for w, table in tables.items() if not table.is_sharded}
         self._bucketed: set[str] = set()
         # A few dense weights can go with a table's exchange, for less than DDP's own work costs.
-        tables = tables_in(module)
         dense = sum(each.numel() for each in self._names if each not in tables)
         self._uses_buckets = not tables or dense > _FEW_WEIGHTS
         self._buckets: dict[Tensor, Buckets] = {}  # For each optimizer, by its first parameter.

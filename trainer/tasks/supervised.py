@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from trainer.backends import Loss
 from trainer.backends.functions import fuses_logistic_loss, logistic_loss
-from trainer.batches import GROUP, METRIC_GROUP, WEIGHT, Batch
+from trainer.batches import GROUP, METRIC_GROUP, WEIGHT, Batch, inputs_of
 from trainer.errors import ConfigError, DataError
 from trainer.tasks.base import StepOutput, Task
 from trainer.tasks.metrics import (
@@ -77,7 +77,7 @@ class Supervised(Task):
         )
 
     def predict(self, model: nn.Module, batch: Any) -> Tensor:
-        inputs = batch[0] if isinstance(batch, tuple | list | Batch) else batch
+        inputs = inputs_of(batch)
         return self.scores(_full_precision(model(inputs)))
 
     def _shaped_like(self, outputs: Tensor, targets: Tensor) -> Tensor:

@@ -255,7 +255,7 @@ def _update_in_parts(matrix: Arrays, upstream: np.ndarray, plan: tuple[np.ndarra
 def _update_whole(rule: Rule, weight: Tensor, grad: Tensor, *state: Tensor) -> None:
     update, (settings, tensors) = load("update"), _encode(Plan([rule], [weight, *state]))
     flat = as_array(grad).ravel()
-    lines = math.ceil(len(flat) / len(update.LINE))
+    lines = math.ceil(len(flat) / len(load("kernels").LINE))
     over_rows(update.update_dense, lines, ENTRY_COST * len(flat), flat, settings, tensors)
     torch.autograd.graph.increment_version(weight)
 

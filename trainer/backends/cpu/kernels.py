@@ -17,7 +17,7 @@ Array = np.ndarray
 Arrays = tuple[Array, Array, Array]
 Lanes = tuple[bool, ...]
 _u64 = np.uint64  # An unsigned index spares numba's test for counting from the end.
-_LINE = (True,) * 16
+ONE, LINE = (True,), (True,) * 16  # The lanes of one number, and of a cache line.
 
 
 def gather_rows(offsets: Array, columns: Array, values: Array, rows: Array) -> Arrays:
@@ -55,15 +55,15 @@ def copy_rows(
         if later < last:
             length = min(new_offsets[later + 1] - new_offsets[later], 128)
             for at in range(starts[later], starts[later] + length + 15, 16):
-                simd.prefetch(columns, at, _LINE)
-                simd.prefetch(values, at, _LINE)
+                simd.prefetch(columns, at, LINE)
+                simd.prefetch(values, at, LINE)
         source, target = starts[i], new_offsets[i]
         length = new_offsets[i + 1] - target
         # Whole lines are quicker, where the next rows will overwrite what is copied too much.
         if target + length + 16 <= new_offsets[last] and source + length + 16 <= len(columns):
             for k in range(0, length, 16):
-                simd.store(new_columns, target + k, simd.load(columns, source + k, _LINE))
-                simd.store(new_values, target + k, simd.load(values, source + k, _LINE))
+                simd.store(new_columns, target + k, simd.load(columns, source + k, LINE))
+                simd.store(new_values, target + k, simd.load(values, source + k, LINE))
         else:
             for k in range(length):
                 new_columns[target + k] = columns[source + k]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trainer.backends.cpu import kernels, simd
-from trainer.backends.cpu.kernels import Array, Arrays
+from trainer.backends.cpu.kernels import LINE, ONE, Array, Arrays
 from trainer.backends.cpu.losses import LossArrays, loss_and_gradient
 from trainer.backends.cpu.update import PlanArrays, Tensors, unpack, update_row
 from trainer.placement.memory import prefer_huge_pages
@@ -19,7 +19,6 @@ _FIELDS = 4
 UNUSED = np.float32(-0.0)  # The gradient of a feature that the batch has not held so far.
 UNUSED_BITS = int(UNUSED.view(np.int32))
 _AHEAD, _ROWS_AHEAD = 32, 4
-_ONE, _LINE = (True,), (True,) * 16
 _u64, _f32 = np.uint64, np.float32
 
 
@@ -81,7 +80,7 @@ def _train(
         losses[step] = total
         _update(records, used, count, settings, step)
         rule, numbers = unpack(bias_settings, step)
-        update_row(0, _ONE, simd.load(bias_gradient, 0, _ONE), rule, numbers, bias_tensors)
+        update_row(0, ONE, simd.load(bias_gradient, 0, ONE), rule, numbers, bias_tensors)
     _write_back(records, features, tensors)
 
 
@@ -107,11 +106,11 @@ def _write_back(records: Array, features: Array, tensors: Tensors) -> None:
 def prefetch_entries(stored: Arrays, rows: Array, i: int) -> None:
     offsets, columns, values = stored
     if i + 2 * _ROWS_AHEAD < len(rows):
-        simd.prefetch(offsets, rows[i + 2 * _ROWS_AHEAD], _LINE)
+        simd.prefetch(offsets, rows[i + 2 * _ROWS_AHEAD], LINE)
         row = rows[i + _ROWS_AHEAD]
         for at in range(offsets[row], min(offsets[row + 1], offsets[row] + 256) + 15, 16):
-            simd.prefetch(columns, at, _LINE)
-            simd.prefetch(values, at, _LINE)
+            simd.prefetch(columns, at, LINE)
+            simd.prefetch(values, at, LINE)
 
 
 @inlined
@@ -122,11 +121,11 @@ def _multiply(stored: Arrays, row: int, next_row: int, records: Array) -> np.flo
     limit = min(end, _u64(len(columns) - 1))
     total = _f32(0)
     for k in range(_u64(offsets[row]), _u64(offsets[row + 1])):
-        simd.prefetch(records, _place(columns[min(ahead, limit)], WEIGHT), _ONE)
+        simd.prefetch(records, _place(columns[min(ahead, limit)], WEIGHT), ONE)
         ahead += _u64(1)
         total += values[k] * records[_place(columns[k], WEIGHT)]
     for k in range(ahead, end):
-        simd.prefetch(records, _place(columns[k], WEIGHT), _ONE)
+        simd.prefetch(records, _place(columns[k], WEIGHT), ONE)
     return total
 
 
@@ -179,10 +178,10 @@ def _update(records: Array, used: Array, count: int, settings: Array, step: int)
     rule, numbers = unpack(settings, step)
     fields = records[WEIGHT:], records[STATE:], records[STATE2:]
     for i in range(count):
-        simd.prefetch(records, _place(used[_u64(i + _AHEAD)], WEIGHT), _ONE)
+        simd.prefetch(records, _place(used[_u64(i + _AHEAD)], WEIGHT), ONE)
         column = used[_u64(i)]
-        gradient = simd.load(records, _place(column, GRADIENT), _ONE)
-        update_row(_place(column, WEIGHT), _ONE, gradient, rule, numbers, fields)
+        gradient = simd.load(records, _place(column, GRADIENT), ONE)
+        update_row(_place(column, WEIGHT), ONE, gradient, rule, numbers, fields)
         records[_place(column, GRADIENT)] = UNUSED
 
 

@@ -3,10 +3,10 @@
 import numpy as np
 
 from trainer.backends.cpu import kernels, simd
-from trainer.backends.cpu.kernels import Array, Arrays, Lanes
+from trainer.backends.cpu.kernels import ONE, Array, Arrays, Lanes
 from trainer.backends.cpu.losses import LossArrays, loss_and_gradient
 from trainer.backends.cpu.threads import column_blocks
-from trainer.backends.cpu.update import ONE, PlanArrays, unpack, update, update_row
+from trainer.backends.cpu.update import PlanArrays, unpack, update, update_row
 from trainer.utils.jit import kernel
 
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 
 from trainer.backends.cpu import simd
-from trainer.backends.cpu.kernels import Array, Arrays, Lanes
+from trainer.backends.cpu.kernels import ONE, Array, Arrays, Lanes
 from trainer.backends.cpu.losses import LossArrays, loss_and_gradient
 from trainer.backends.cpu.narrow_steps import UNUSED, UNUSED_BITS, prefetch_entries
-from trainer.backends.cpu.update import ONE, PlanArrays, Tensors, unpack, update_lanes, update_row
+from trainer.backends.cpu.update import PlanArrays, Tensors, unpack, update_lanes, update_row
 from trainer.placement.memory import prefer_huge_pages
 from trainer.utils.jit import inlined, kernel_without_allocation
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from trainer.backends.base import Rule
 from trainer.backends.cpu import simd
-from trainer.backends.cpu.kernels import AHEAD, Array, Lanes
+from trainer.backends.cpu.kernels import AHEAD, LINE, ONE, Array, Lanes
 from trainer.utils.jit import inlined, kernel
 
 Tensors = tuple[Array, Array, Array]  # A weight and its state. A rule touches only what it has.
@@ -15,7 +15,6 @@ PlanArrays = tuple[Array, Tensors]  # As `Plan`: the settings of each step, and 
 
 PLAIN, MOMENTUM, ADAGRAD, ADAM = range(4)
 RULES = {"plain": PLAIN, "momentum": MOMENTUM, "adagrad": ADAGRAD, "adam": ADAM}
-ONE, LINE = (True,), (True,) * 16
 _u64 = np.uint64
 
 

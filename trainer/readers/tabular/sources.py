@@ -59,7 +59,8 @@ def _columnar(path: Path, kind: str, parsed: Parsed, report: Report) -> Iterator
             done = 0
             for rows in _in_blocks(batches):
                 rows.validate(full=True)
-                parsed.categories = _categories(rows.schema)
+                if not done:
+                    parsed.categories = _categories(rows.schema)
                 yield Batch(rows, done + 1 + np.arange(len(rows)))
                 done += len(rows)
                 report(path.stat().st_size * done // count if count else 0)

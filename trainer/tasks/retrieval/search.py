@@ -29,12 +29,13 @@ def search(
     best = queries.new_empty(len(queries), 0)
     labels = best.long()
     log_total = queries.new_full((len(queries),), -torch.inf)
+    pairs = None if excluded is None else (excluded.row_numbers(), excluded.columns)
     for start in range(0, model.out_features, BLOCK):
         block = torch.arange(start, min(start + BLOCK, model.out_features), device=queries.device)
         logits = functions.linear(queries, *model.label_vectors(block)).to(queries.dtype)
         log_total = log_total.logaddexp(logits.logsumexp(1))
-        if excluded is not None:
-            rule_out(logits, excluded.row_numbers(), excluded.columns, block)
+        if pairs is not None:
+            rule_out(logits, *pairs, block)
         values, places = _best_of(logits, k)
         best, labels = torch.cat([best, values], 1), torch.cat([labels, places + start], 1)
         best, kept = best.topk(min(k, best.shape[1]))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from trainer.backends import functions
-from trainer.batches import WEIGHT, Batch
+from trainer.batches import WEIGHT, Batch, inputs_of
 from trainer.errors import ConfigError, DataError, require_whole_number
 from trainer.placement.devices import upload
 from trainer.placement.layouts import Csr
@@ -118,10 +118,6 @@ class Retrieval(Task):
     def default_metrics(self, scores: Ranked) -> dict[str, Any]:
         at_k = {f"recall_at_{self.k}": Recall(), f"ndcg_at_{self.k}": NDCG(self.k)}
         return {"precision_at_1": PrecisionAtOne(), **at_k}
-
-
-def inputs_of(batch: Any) -> Any:
-    return batch[0] if isinstance(batch, tuple | list | Batch) else batch
 
 
 def _encode(model: Any, inputs: Any) -> Tensor:
