@@ -137,11 +137,22 @@ def test_an_item_is_one_however_a_program_prints_it(cli, cells, items):
 
 
 @pytest.mark.parametrize(
-    "item, message", [("[a, b]", "a list or one name"), ("1.234567890123457e+18", "lost digits")]
+    "item, message",
+    [
+        ("[a, b]", "a list or one name"),
+        ("Matrix, The", "a list or one name"),
+        ("1.234567890123457e+18", "lost digits"),
+    ],
 )
 def test_an_unclear_item_is_refused(cli, item, message):
     log = write_items(cli.home / "a.csv", ["c", item])
     assert message in cli.refusal(*PLAYS, f"data.train={log}")
+
+
+def test_another_separator_keeps_a_title_whole(cli):
+    log = write_items(cli.home / "a.csv", ["Matrix, The", "Up"])
+    run = cli(*PLAYS, *SMALL, f"data.train={log}", "data.label_separator='|'")
+    assert load_model(run.folder).classes == ["Matrix, The", "Up"]
 
 
 def test_one_code_among_numbers_is_an_item(cli):
@@ -156,6 +167,8 @@ def test_stated_classes_say_which_labels_are_added(cli):
     first = train(cli, "data.classes=[0,1,2]", name="{}", items=range(3))
     write_plays(cli.home / "b.csv", name="{}", items=range(5))
     further = f"checkpoint={first.folder}", "data.train=b.csv", *STILL
+    assert "data.classes=null" in cli.refusal(*further)
+    assert load_model(cli(*further, "data.grow=false").folder).classes == [0, 1, 2]
     assert load_model(cli(*further, "data.classes=[9,3,1]").folder).classes == [0, 1, 2, 9, 3]
     assert load_model(cli(*further, "data.classes=null").folder).classes == [0, 1, 2, 3, 4]
 

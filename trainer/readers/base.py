@@ -148,8 +148,14 @@ class Reader(abc.ABC):
             log.info(f"{labels.name}: {len(self.classes):,} labels, up from {len(earlier):,}.")
         if type(self.classes[0]) is not type(earlier[0]):
             log.warning("A new label is no plain whole number, so all labels are now texts.")
-        if self._stated_classes and (class_numbers(labels, self.classes, True) < 0).any():
-            log.warning("Only labels in data.classes are added; data.classes=null adds them all.")
+        if self._stated_classes and len(self.classes) == len(earlier):  # It may be inherited.
+            is_new = class_numbers(labels, earlier, are_ids=True) < 0
+            if is_new.any():
+                raise labels.fault(
+                    is_new.argmax(),
+                    "is new, but data.classes names no new label. To learn it, set "
+                    "data.classes=null or add it there; to leave it out, set data.grow=false",
+                )
 
     def _read_growing(self, files: list[Path], split: CachedSplit) -> tuple[SparseRows, Labels]:
         rows, labels, self.moved = self._grow(files, split)

@@ -36,6 +36,7 @@ CODE = re.compile(r"0[0-9]+|[+-]?[0-9]{16,}")  # As a number, 007 or a long id w
 TRUTHS = {"true": "1", "false": "0"}
 # A whole number as pandas or R saves a float.
 _WHOLE_FLOAT = re.compile(r"-?(?:0|[1-9][0-9]{0,14})\.0+|[1-9]e\+(?:0[5-9]|1[0-4])")
+_COMMA_IN_PROSE = re.compile(r", [^\d\s]")
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
 _DECIMAL = r"[+-]?[0-9]+(?:\.[0-9]*)?"
 _ITEM = re.compile(rf"(?:np\.\w+\()?({_QUOTED}|{_DECIMAL})\)?(?:[\s,]++|\Z)", re.DOTALL)
@@ -290,10 +291,11 @@ def split_labels(
     return [unicodedata.normalize("NFC", part) for part in parts if part]
 
 
-def is_unquoted_list(cell: str, separator: str) -> bool:
-    """Return whether a cell is like [a, b]. In its column, [a] might be a list or a title."""
+def may_be_one_name(cell: str, separator: str) -> bool:
+    """Return whether a cell that would be split may be a name, like [a, b] or "Matrix, The"."""
     has_brackets = cell.startswith("[") and cell.endswith("]")
-    return has_brackets and separator in cell and _literal_items(cell) is None
+    is_prose = separator == "," and bool(_COMMA_IN_PROSE.search(cell))
+    return (has_brackets or is_prose) and separator in cell and _literal_items(cell) is None
 
 
 def split_items(cell: str, separators: str) -> list[str]:

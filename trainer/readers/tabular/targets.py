@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 from trainer.errors import DataError
 from trainer.readers.columns import take_rows
 from trainer.readers.files import shorten
-from trainer.readers.labels import REAL_KINDS, Labels, is_unquoted_list
+from trainer.readers.labels import REAL_KINDS, Labels, may_be_one_name
 from trainer.readers.tabular.cells import Block, Cells, Frame, Part
 from trainer.readers.tabular.texts import Texts
 from trainer.readers.tabular.values import NULLS, category
@@ -62,11 +62,11 @@ def read_labels(
 def _check_ids(block: Block, cells: Cells, column: str, separator: str) -> None:
     block.refuse_rounded(cells, column)
     for code, text in enumerate(cells.texts.strings):
-        if is_unquoted_list(text, separator):
+        if may_be_one_name(text, separator):
             raise block.fault(
                 cells,
                 code,
-                "may be a list or one name. Write lists without brackets, or with quoted items; "
+                "may be a list or one name. Write lists as a,b or as ['a', 'b']; "
                 "for a name, set data.label_separator to a character that no name has",
             )
 
